@@ -1,0 +1,99 @@
+"""Turns expressions into a `Program` and its operands, and checks that the shapes fit the declared roles."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from coda_inductor.epilogue.language import Expr, Result, dtype_name, ordered
+from coda_inductor.epilogue.program import ITEMSIZE, Op, Operand, Output, Part, Program, Role
+
+
+def build(*parts: Sequence[Result]) -> tuple[Program, list[Tensor]]:
+    """One launch that computes each of `parts`. Only what their results depend on is kept, and only once."""
+    builder = _Builder()
+    built = [builder.part(results) for results in parts]
+    if len({len(part.b) for part in built}) != 1:
+        raise ValueError("a launch needs at least one part, and the same number of accumulators in each")
+    program = Program(tuple(builder.operands), builder.a, tuple(built))
+    rows = builder.tensors[program.row_operand].shape[0]
+    for operand, tensor in zip(builder.operands, builder.tensors, strict=True):
+        if operand.role in ("a", "tile", "row") and tensor.shape[0] != rows:
+            raise ValueError(f"a {operand.role} operand has {tensor.shape[0]} rows, where the launch has {rows}")
+    reduced = program.precision
+    typed = (p._replace(outputs=tuple(o._replace(dtype=o.dtype or reduced) for o in p.outputs)) for p in built)
+    return program._replace(parts=tuple(typed)), builder.tensors
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.operands: list[Operand] = []
+        self.tensors: list[Tensor] = []
+        self.a: tuple[int, ...] = ()
+        self._known: dict[tuple[Role, int], int] = {}
+
+    def part(self, results: Sequence[Result]) -> Part:
+        exprs = ordered(result.value for result in results)
+        accumulators: dict[tuple[int, ...], int] = {}
+        ops: dict[str, tuple[int, Op]] = {}  # keyed by spelling, which tells 0.0 from -0.0 and equates NaNs
+        position: dict[Expr, int] = {}
+        for expr in exprs:
+            name, attrs = expr.name, expr.attrs
+            if name == "accumulator":
+                attrs = (accumulators.setdefault(self._terms(expr.tensors), len(accumulators)),)
+            elif name in _ROLES:
+                name, attrs = _ROLES[name], (self._operand(_ROLES[name], expr.tensors[0]),)
+            elif name == "argument":
+                raise ValueError("apply a formula to its inputs before it enters a program")
+            op = Op(name, tuple(position[arg] for arg in expr.args), attrs)
+            position[expr] = ops.setdefault(repr(op), (len(ops), op))[0]
+        outputs = (Output(r.sink, position[r.value], dtype_name(r.dtype) if r.dtype else "") for r in results)
+        return Part(_width(exprs), tuple(accumulators), tuple(op for _, op in ops.values()), tuple(outputs))
+
+    def _terms(self, tensors: tuple[Tensor, ...]) -> tuple[int, ...]:
+        a = tuple(self._operand("a", tensor) for tensor in tensors[0::2])
+        b = tuple(self._operand("b", tensor) for tensor in tensors[1::2])
+        self.a = self.a or a
+        if a != self.a:
+            raise ValueError("all accumulators of a launch read the same A operands, in the same order")
+        for left, right in zip(a, b, strict=True):
+            x, w = self.operands[left], self.operands[right]
+            if x.width != w.width or not x.dtype == w.dtype == self.operands[a[0]].dtype:
+                raise ValueError(f"cannot multiply {x} by {w}")
+        return b
+
+    def _operand(self, role: Role, tensor: Tensor) -> int:
+        key = (role, id(tensor))
+        if key not in self._known:
+            rank = 1 if role in ("row", "column") else 2
+            if tensor.dim() != rank or dtype_name(tensor.dtype) not in ITEMSIZE:
+                raise ValueError(f"a {role} operand is a float tensor of rank {rank}, not {tensor.dtype}{tensor.shape}")
+            transposed = role in ("a", "b") and not _unit(tensor, -1) and _unit(tensor, 0)
+            if not transposed and not _unit(tensor, -1):
+                tensor = tensor.clone(memory_format=torch.contiguous_format)
+            self._known[key] = len(self.operands)
+            width = 1 if role == "row" else int(tensor.shape[-1])
+            self.operands.append(Operand(role, dtype_name(tensor.dtype), width, transposed))
+            self.tensors.append(tensor)
+        return self._known[key]
+
+
+_ROLES: dict[str, Role] = {"tile": "tile", "table": "tile", "row": "row", "column": "column"}
+
+
+def _unit(tensor: Tensor, axis: int) -> bool:
+    return statically_known_true(tensor.stride(axis) == 1)
+
+
+def _width(exprs: Sequence[Expr]) -> int:
+    widths = {int(b.shape[0]) for expr in exprs if expr.name == "accumulator" for b in expr.tensors[1::2]}
+    widths |= {int(expr.tensors[0].shape[-1]) for expr in exprs if expr.name in ("tile", "column")}
+    if len(widths) != 1:
+        raise ValueError(f"the operands of a part must agree on its width, and give {sorted(widths)}")
+    (width,) = widths
+    periods = [int(expr.tensors[0].shape[-1]) for expr in exprs if expr.name == "table"]
+    periods += [expr.attrs[-1] for expr in exprs if expr.name in ("partner", "group_sum")]
+    if any(width % period for period in periods):
+        raise ValueError(f"a part of width {width} is no whole number of groups of {periods} columns")
+    return width

@@ -1,0 +1,157 @@
+"""An epilogue program as plain data: no tensors, and no row count.
+
+A launch computes one or more *parts*, side by side along N. Each part has the same A operands, which lie side by side
+along K, and its own B operands and epilogue. A program with no A operand is a plain pass over its tiles.
+
+Every value is fp32 (fp64 if an operand is), or a truth value that only ``where`` reads. The operations are:
+
+=============  ==========================  =======================================================================
+name           attributes                  value at row ``m`` and column ``n``
+=============  ==========================  =======================================================================
+constant       number                      the number
+accumulator    j                           ``sum(a[i] @ b[j][i].T for i in ...)[m, n]``
+tile           operand                     ``operand[m, n % operand.width]``
+row            operand                     ``operand[m]``
+column         operand                     ``operand[n]``
+index                                      ``n``
+round          dtype                       its argument, rounded to nearest even in that dtype
+partner        distance, span, period      its argument at the column that `Pairing` pairs with ``n``
+group_sum      period                      the sum of its argument over the group of columns that holds ``n``
+argument       i                           only in a `Formula`: the formula's i-th input
+=============  ==========================  =======================================================================
+
+and the elementwise maps of `ARITY`, which mean what PyTorch's functions of those names mean, NaN included.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any, Literal, NamedTuple
+
+Role = Literal["a", "b", "tile", "row", "column"]
+Sink = Literal["store", "row_sum", "column_sum", "row_logsumexp"]
+
+ARITY: dict[str, int] = {
+    **dict.fromkeys(("neg", "abs", "exp", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos"), 1),
+    **dict.fromkeys(("add", "sub", "mul", "div", "maximum", "minimum", "lt", "le", "eq"), 2),
+    "where": 3,
+}
+LOADS = ("tile", "row", "column")
+ITEMSIZE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+
+
+class Pairing(NamedTuple):
+    """In each group of `period` columns the first `span` pair up, `distance` apart. The others pair with themselves."""
+
+    distance: int
+    span: int
+    period: int
+
+    def partner(self, column: int) -> int:
+        offset = column % self.period
+        if offset >= self.span:
+            return column
+        return column - self.distance if offset // self.distance % 2 else column + self.distance
+
+
+class Op(NamedTuple):
+    name: str
+    args: tuple[int, ...] = ()
+    """Positions of earlier operations in the same list."""
+    attrs: tuple[Any, ...] = ()
+
+
+Formula = tuple[Op, ...]
+"""An elementwise function of ``argument`` operations. Its last operation is the result."""
+
+
+class Operand(NamedTuple):
+    """An input. A, tiles: ``[M, width]``. B: ``[N, width]``. A row vector: ``[M]``. A column vector: ``[width]``.
+
+    The last axis has stride 1, unless the operand is `transposed` (A and B only), when the first one has. The other
+    stride is free.
+    """
+
+    role: Role
+    dtype: str
+    width: int
+    transposed: bool = False
+
+
+class Output(NamedTuple):
+    sink: Sink
+    value: int
+    dtype: str
+
+
+class Part(NamedTuple):
+    width: int
+    b: tuple[tuple[int, ...], ...]
+    """For each accumulator, the B operand that meets each A operand."""
+    ops: tuple[Op, ...]
+    outputs: tuple[Output, ...]
+
+    @property
+    def period(self) -> int:
+        """A tile must start at a multiple of this many columns, so that it splits no pair and no group."""
+        return math.lcm(*(op.attrs[-1] for op in self.ops if op.name in ("partner", "group_sum")))
+
+
+class Program(NamedTuple):
+    operands: tuple[Operand, ...]
+    a: tuple[int, ...]
+    parts: tuple[Part, ...]
+
+    @property
+    def precision(self) -> str:
+        """The dtype of the values and of the reductions."""
+        return "float64" if any(operand.dtype == "float64" for operand in self.operands) else "float32"
+
+    @property
+    def row_operand(self) -> int:
+        """An operand whose first axis is M."""
+        return next(i for i, operand in enumerate(self.operands) if operand.role in ("a", "tile", "row"))
+
+    def dumps(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
+
+    @staticmethod
+    def loads(text: str) -> Program:
+        operands, a, parts = _tuples(json.loads(text))
+        return Program(
+            tuple(Operand(*operand) for operand in operands),
+            a,
+            tuple(
+                Part(width, b, tuple(Op(*op) for op in ops), tuple(Output(*output) for output in outputs))
+                for width, b, ops, outputs in parts
+            ),
+        )
+
+    def __str__(self) -> str:
+        lines = []
+        for i, operand in enumerate(self.operands):
+            shape = {"b": "N, {}", "row": "M", "column": "{}"}.get(operand.role, "M, {}").format(operand.width)
+            lines.append(f"{self._name(i)}: {operand.dtype}[{shape}]" + "  # transposed" * operand.transposed)
+        for part in self.parts:
+            lines.append(f"with part(N={part.width}):")
+            lines += [f"    v{i} = {self._spell(part, op)}" for i, op in enumerate(part.ops)]
+            lines += [f"    {output.sink}(v{output.value}, {output.dtype})" for output in part.outputs]
+        return "\n".join(lines)
+
+    def _name(self, operand: int) -> str:
+        return f"{self.operands[operand].role}{operand}"
+
+    def _spell(self, part: Part, op: Op) -> str:
+        if op.name == "accumulator":
+            terms = zip(self.a, part.b[op.attrs[0]], strict=True)
+            return " + ".join(f"{self._name(a)} @ {self._name(b)}.T" for a, b in terms)
+        if op.name in LOADS:
+            return f"load({self._name(op.attrs[0])})"
+        if op.name == "constant":
+            return repr(op.attrs[0])
+        return f"{op.name}({', '.join([*(f'v{arg}' for arg in op.args), *map(str, op.attrs)])})"
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

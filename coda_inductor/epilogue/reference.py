@@ -1,0 +1,82 @@
+"""The PyTorch reading of a program. It defines what the kernels compute, and Inductor compiles it on other devices."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from coda_inductor.epilogue.program import Op, Pairing, Part, Program
+
+
+def evaluate(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs of every part, in order."""
+    results = []
+    for part in program.parts:
+        reader = _Reader(program, part, operands)
+        values: list[Tensor] = []
+        for op in part.ops:
+            values.append(reader.value(op, [values[i] for i in op.args]))
+        for output in part.outputs:
+            value = values[output.value].expand(reader.shape)
+            match output.sink:
+                case "store":
+                    results.append(value.to(getattr(torch, output.dtype), copy=True).contiguous())
+                case "row_sum":
+                    results.append(value.sum(1))
+                case "column_sum":
+                    results.append(value.sum(0))
+                case "row_logsumexp":
+                    results.append(value.logsumexp(1))
+    return results
+
+
+def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value` after a round trip through `dtype`. Inductor drops a bare pair of casts, but not one through the bits."""
+    if dtype.itemsize >= value.dtype.itemsize:
+        return value
+    bits = value.to(dtype).view(torch.int16 if dtype.itemsize == 2 else torch.int32)
+    return (bits | 0).view(dtype).to(value.dtype)
+
+
+class _Reader:
+    def __init__(self, program: Program, part: Part, operands: Sequence[Tensor]) -> None:
+        self.program, self.part, self.operands = program, part, operands
+        self.dtype: torch.dtype = getattr(torch, program.precision)
+        self.device = operands[0].device
+        self.shape = (operands[program.row_operand].shape[0], part.width)
+
+    def value(self, op: Op, args: list[Tensor]) -> Tensor:
+        match op.name:
+            case "constant":
+                return torch.full((), op.attrs[0], dtype=self.dtype, device=self.device)
+            case "accumulator":
+                terms = zip(self.program.a, self.part.b[op.attrs[0]], strict=True)
+                first, *rest = (self._load(a) @ self._load(b).t() for a, b in terms)
+                return sum(rest, first)
+            case "tile":
+                matrix = self._load(op.attrs[0])
+                repeats = self.part.width // self.program.operands[op.attrs[0]].width
+                return matrix if repeats == 1 else matrix.repeat(1, repeats)
+            case "row":
+                return self._load(op.attrs[0])[:, None]
+            case "column":
+                return self._load(op.attrs[0])[None, :]
+            case "index":
+                return torch.arange(self.part.width, device=self.device).to(self.dtype)[None, :]
+            case "round":
+                return rounded(args[0], getattr(torch, op.attrs[0]))
+            case "partner":
+                distance, span, period = Pairing(*op.attrs)
+                groups = self._groups(args[0], period)
+                swapped = groups[..., :span].unflatten(-1, (span // distance // 2, 2, distance)).flip(-2).flatten(2)
+                return (swapped if span == period else torch.cat((swapped, groups[..., span:]), -1)).flatten(1)
+            case "group_sum":
+                groups = self._groups(args[0], op.attrs[0])
+                return groups.sum(-1, keepdim=True).expand_as(groups).flatten(1)
+        return getattr(torch, op.name)(*args)
+
+    def _load(self, operand: int) -> Tensor:
+        return self.operands[operand].to(self.dtype)
+
+    def _groups(self, value: Tensor, period: int) -> Tensor:
+        return value.expand(self.shape).unflatten(1, (self.part.width // period, period))

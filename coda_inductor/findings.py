@@ -1,0 +1,51 @@
+"""What the backend did at each site of a graph, as data."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+Kind = Literal["rmsnorm", "layernorm", "residual", "gated", "activation", "rope", "loss", "mask"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+class Source(NamedTuple):
+    """A line of the user's model."""
+
+    path: str
+    line: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.path.replace(chr(92), '/').rpartition('/')[2]}:{self.line}"
+
+
+class Code(NamedTuple):
+    """One reason to leave a site to Inductor. The name is public and stable; each room lists its own in ``codes``."""
+
+    name: str
+    meaning: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Fused:
+    kind: Kind
+    source: Source
+    kernel: str
+
+
+@dataclass(frozen=True)
+class Declined:
+    kind: Kind
+    source: Source
+    code: Code
+    reason: str
+    """The offending fact, such as the shape or the operation that was found."""
+
+
+class Refusal(Exception):
+    """Raised where a site turns out not to be fusable, and caught where it becomes a `Declined`."""
+
+    def __init__(self, code: Code, reason: str) -> None:
+        super().__init__(f"[{code.name}] {reason}")
+        self.code = code
+        self.reason = reason

@@ -1,0 +1,1 @@
+"""How a program runs: the choice of kernel family, the custom op, and the Triton and CuTe DSL kernels."""

@@ -1,0 +1,98 @@
+"""Which kernel family runs a program."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+import os
+from typing import NamedTuple, cast
+
+import torch
+
+from coda_inductor.epilogue.program import Program
+from coda_inductor.findings import Refusal
+from coda_inductor.lowering import codes
+from coda_inductor.lowering.plan import Family, Plan
+
+KERNELS = ("auto", "cute", "triton", "reference")
+HOPPER = 90
+_AMPERE = 80
+
+log = logging.getLogger(__name__)
+
+
+class KernelUnavailable(RuntimeError):
+    """The family that ``coda.kernels`` forces cannot run on this machine."""
+
+
+class Target(NamedTuple):
+    """The value of ``coda.kernels``, and the GPU's compute capability (90 for Hopper; None without an NVIDIA GPU)."""
+
+    kernels: str
+    capability: int | None
+
+    @staticmethod
+    def on(device: torch.device, kernels: str) -> Target:
+        if device.type != "cuda" or torch.version.hip:
+            return Target(kernels, None)
+        major, minor = torch.cuda.get_device_capability(device)
+        return Target(kernels, 10 * major + minor)
+
+
+def family(name: str) -> Family:
+    return cast(Family, importlib.import_module(f"coda_inductor.lowering.{name}.family"))
+
+
+def choose(program: Program, rows: int | None, target: Target) -> Plan | None:
+    """The plan for `program`, or None for the reference. Raises a `Refusal` where the site should stay with Inductor."""
+    require(target)
+    if target.kernels == "reference" or (target.kernels == "auto" and target.capability is None):
+        return None
+    capability = target.capability or _AMPERE  # Triton's interpreter
+    if target.kernels == "triton" or not program.a:
+        return family("triton").plan(program, rows, capability)
+    if target.kernels == "cute":
+        return family("cute").plan(program, rows, capability)
+    dtype = program.operands[program.a[0]].dtype
+    if dtype not in ("bfloat16", "float16"):
+        raise Refusal(codes.DTYPE, f"the GEMM is in {dtype}")
+    if capability < _AMPERE:
+        raise Refusal(codes.SLOWER, f"the GPU is sm_{capability}, and the kernels are made for sm_80 and later")
+    if capability == HOPPER and _cute_works():
+        try:
+            return family("cute").plan(program, rows, capability)
+        except Refusal as refusal:
+            log.info("Triton runs a program that the CuTe kernels cannot take: %s", refusal)
+    return family("triton").plan(program, rows, capability)
+
+
+def require(target: Target) -> None:
+    """Raises `KernelUnavailable` if `target` forces a family that cannot run there."""
+    found = f"an sm_{target.capability} GPU" if target.capability else "a device that is no NVIDIA GPU"
+    problem = None
+    if target.kernels == "cute":
+        problem = _broken("cute") if target.capability == HOPPER else f"it needs a Hopper GPU (sm_90), not {found}"
+    elif target.kernels == "triton":
+        runs = target.capability or os.environ.get("TRITON_INTERPRET") == "1"
+        problem = (
+            _broken("triton") if runs else f"it needs a CUDA GPU or TRITON_INTERPRET=1, and the model is on {found}"
+        )
+    if problem:
+        raise KernelUnavailable(f"coda.kernels={target.kernels!r} cannot run: {problem}. Use 'auto' or 'reference'.")
+
+
+@functools.cache
+def _broken(name: str) -> str | None:
+    try:
+        family(name)
+    except Exception as error:  # half an install raises anything
+        return f"its library does not import ({type(error).__name__}: {error})"
+    return None
+
+
+@functools.cache
+def _cute_works() -> bool:
+    if problem := _broken("cute"):
+        log.warning("coda uses its Triton kernels instead of CuTe DSL, because %s", problem)
+    return not problem

@@ -1,0 +1,29 @@
+"""Why no kernel runs a program."""
+
+from coda_inductor.findings import Code
+
+DTYPE = Code(
+    "kernel-dtype",
+    "The kernels do not take this dtype.",
+    "Use bf16 or fp16, directly or under autocast.",
+)
+ALIGNMENT = Code(
+    "kernel-alignment",
+    "A row of an operand is no multiple of 16 bytes, which the CuTe kernels' copies need.",
+    "Pad the width to a multiple of 8, or leave `coda.kernels` at `auto`.",
+)
+PAIR_CROSSES_TILE = Code(
+    "pair-crosses-tile",
+    "Columns that are read together do not fit one tile of the kernel.",
+    "Use a head size of at most 256 that is a multiple of 16.",
+)
+PROGRAM = Code(
+    "kernel-program",
+    "The epilogue needs more shared memory than the GPU has, or a layout that this kernel family lacks.",
+    "Leave `coda.kernels` at `auto`.",
+)
+SLOWER = Code(
+    "inductor-is-faster",
+    "Inductor is faster at this size, dtype or GPU.",
+    "None is needed. Setting `coda.kernels` fuses the site regardless.",
+)

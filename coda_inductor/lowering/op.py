@@ -1,0 +1,69 @@
+"""``coda::launch``, the one custom op, through which every kernel runs.
+
+The program and its plan travel as text, so a graph from a warm cache needs nothing that tracing registered.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from coda_inductor.epilogue.program import Program
+from coda_inductor.lowering.choice import family
+from coda_inductor.lowering.plan import Launcher, Plan
+
+_library = torch.library.Library("coda", "FRAGMENT")
+_library.define("launch(Tensor[] operands, str program, str plan) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
+
+
+class Kernel:
+    """All that the launches of one program have in common, worked out once."""
+
+    def __init__(self, program: Program, plan: Plan) -> None:
+        self.program, self.plan = program, plan
+        self.launches = 0
+        self._row_operand = program.row_operand
+        self._outputs = [(part, out, getattr(torch, out.dtype)) for part in program.parts for out in part.outputs]
+        self._launchers: dict[int, Launcher] = {}
+
+    def allocate(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        like = operands[self._row_operand]
+        rows, shape = like.shape[0], self.plan.shape
+        return [like.new_empty(shape(part, output, rows), dtype=dtype) for part, output, dtype in self._outputs]
+
+    def fill(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        like = operands[self._row_operand]
+        if not like.shape[0]:
+            return
+        device = like.get_device()
+        if device >= 0 and device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self.fill(operands, outputs)
+        if device not in self._launchers:
+            self._launchers[device] = family(self.plan.family).launcher(self.program, self.plan)
+        self.launches += 1
+        self._launchers[device](operands, outputs)
+
+
+kernels: dict[tuple[str, str], Kernel] = {}
+"""Every kernel that this process has traced or run."""
+
+
+def _kernel(program: str, plan: str) -> Kernel:
+    key = (program, plan)
+    return kernels.get(key) or kernels.setdefault(key, Kernel(Program.loads(program), Plan.loads(plan)))
+
+
+def _launch(operands: Sequence[Tensor], program: str, plan: str) -> list[Tensor]:
+    kernel = _kernel(program, plan)
+    outputs = kernel.allocate(operands)
+    kernel.fill(operands, outputs)
+    return outputs
+
+
+def _fake(operands: Sequence[Tensor], program: str, plan: str) -> list[Tensor]:
+    return _kernel(program, plan).allocate(operands)
+
+
+_library.impl("launch", _launch, "CompositeExplicitAutograd")
+torch.library.register_fake("coda::launch", _fake, lib=_library)

@@ -1,0 +1,67 @@
+"""What the op and the kernel families agree on."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from coda_inductor.epilogue.program import Output, Part, Program
+
+Launcher = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
+"""Takes the operands and the outputs, and fills the outputs on the current stream. There is at least one row."""
+
+
+class Plan(NamedTuple):
+    """How one program is tiled. It is fixed while the graph is traced, because the partial sums' shapes follow from it."""
+
+    family: str
+    rows: int
+    columns: int
+    """The rows and columns of the output that one tile covers."""
+    bands: int
+    """How many partial sums of each column one tile writes."""
+    options: tuple[tuple[str, int], ...] = ()
+    """The family's own settings."""
+
+    def shape(self, part: Part, output: Output, rows: int) -> tuple[int, int]:
+        """The shape of the contiguous buffer that a kernel fills. A reduction is finished along its first axis."""
+        if output.sink == "store":
+            return rows, part.width
+        if output.sink == "column_sum":
+            return (rows + self.rows - 1) // self.rows * self.bands, part.width
+        return -(-part.width // self.columns), rows
+
+    def dumps(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
+
+    @staticmethod
+    def loads(text: str) -> Plan:
+        family, rows, columns, bands, options = json.loads(text)
+        return Plan(family, rows, columns, bands, tuple(map(tuple, options)))
+
+
+class Binary(NamedTuple):
+    """A kernel compiled ahead of time, which needs no GPU."""
+
+    cubin: bytes
+    ptx: str
+    shared_bytes: int
+
+
+class Family(Protocol):
+    """A kernel family's ``family`` module. A capability is written as 90 for Hopper."""
+
+    def plan(self, program: Program, rows: int | None, capability: int) -> Plan:
+        """The default tiling for that many rows (None: unknown). Raises a `Refusal` if the family cannot run it."""
+
+    def launcher(self, program: Program, plan: Plan) -> Launcher:
+        """A kernel for any number of rows, on the current device."""
+
+    def binary(self, program: Program, plan: Plan, capability: int) -> Binary:
+        """The kernel that `launcher` would run."""
+
+    def source(self, program: Program, plan: Plan) -> tuple[str, str]:
+        """A file suffix and the kernel's text, for the dump."""

@@ -1,0 +1,28 @@
+"""Small questions about the nodes of a Dynamo graph."""
+
+import os
+import re
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from coda_inductor.findings import Source
+
+_FRAME = re.compile(r'^\s*File "(?P<path>.*)", line (?P<line>\d+).*\n?(?!\s*File ")(?P<text>.*)', re.MULTILINE)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+def example(node: Node) -> Any:
+    """What Dynamo saw `node` compute: a fake tensor, a symbolic number or a tuple of them. None if it kept nothing."""
+    return node.meta.get("example_value")
+
+
+def source(node: Node) -> Source:
+    """The innermost line outside PyTorch that led to `node`, or the innermost of all if every line is PyTorch's."""
+    frames = [
+        Source(found["path"], int(found["line"]), found["text"].strip())
+        for found in _FRAME.finditer(node.meta.get("stack_trace") or "")
+    ]
+    users = [frame for frame in frames if not frame.path.startswith(_TORCH)]
+    return (users or frames or [Source("<unknown>", 0, "")])[-1]

@@ -1,0 +1,56 @@
+"""Turns a kernel's source into a Triton function, and that into a binary."""
+
+import functools
+import linecache
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from coda_inductor.epilogue.program import ITEMSIZE, Program
+from coda_inductor.lowering.triton import device, kernel
+from coda_inductor.lowering.triton.signature import Aligned, Signature
+from coda_inductor.lowering.triton.tiling import VECTOR_BYTES, Tiling, shared_bytes
+
+_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
+
+
+@functools.cache
+def load(source: kernel.Source) -> Any:
+    """Triton reads a function's text through `linecache`, so no file is written, and processes cannot race."""
+    filename = f"<{source.name}>"
+    linecache.cache[filename] = (len(source.text), None, source.text.splitlines(keepends=True), filename)
+    scope: dict[str, Any] = {"__name__": source.name}
+    exec(compile(source.text, filename, "exec"), scope)
+    return scope[source.name]
+
+
+def build(program: Program, tiling: Tiling, aligned: Aligned, capability: int) -> CompiledKernel:
+    """Compiles for exactly the stated alignments and any M, with as many of the planned stages as fit.
+
+    Only the compiler knows how much shared memory the epilogue's changes of layout take.
+    """
+    if device.INTERPRETED:
+        raise RuntimeError("Triton cannot compile a kernel in a process that started with TRITON_INTERPRET=1")
+    signature = Signature(program)
+    names = signature.names()
+    types = dict.fromkeys(names, "i64") | {"M": "i32"}
+    divisors = {}
+    for buffer, is_aligned in zip(signature.buffers, aligned, strict=True):
+        if tiling.tma and buffer.multiplied:
+            types[buffer.name] = f"tensordesc<{_TYPES[buffer.dtype]}{buffer.block(tiling)}>"
+            continue
+        types[buffer.name] = f"*{_TYPES[buffer.dtype]}"
+        if is_aligned:
+            divisors[buffer.name] = VECTOR_BYTES
+        if is_aligned and buffer.strided:
+            divisors[f"{buffer.name}_stride"] = VECTOR_BYTES // ITEMSIZE[buffer.dtype]
+    hints = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in divisors.items()}
+    source = ASTSource(load(kernel.write(program, tiling)), types, attrs=hints)
+    for stages in range(tiling.stages, 0, -1):
+        options = {"num_warps": tiling.warps, "num_stages": stages}
+        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+        if compiled.metadata.shared <= shared_bytes(capability):
+            break
+    return compiled

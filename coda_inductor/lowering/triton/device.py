@@ -1,0 +1,123 @@
+"""The functions that generated kernels call.
+
+Triton's interpreter holds bf16 as integers, truncates when it casts to bf16 and has no libdevice. The branches on
+`INTERPRETED` make it compute what a GPU computes.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+# The interpreter runs plain functions as they are, and much faster than decorated ones.
+_function = (lambda function: function) if INTERPRETED else triton.jit
+
+
+@_function
+def widen(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = x.to(tl.float32)
+    return wide
+
+
+@_function
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds to nearest even."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(dtype)
+    return result
+
+
+@_function
+def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:
+        a, b = widen(a), widen(b)
+    return tl.dot(a, b, accumulator, input_precision=precision)
+
+
+@_function
+def tanh(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        exact = 1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)
+        result = tl.where(tl.abs(x) < 1e-6, x, exact.to(tl.float32))
+    else:
+        result = libdevice.tanh(x)
+    return result
+
+
+@_function
+def log1p(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        exact = tl.log(1 + x.to(tl.float64))
+        result = tl.where(tl.abs(x) < 1e-8, x, exact.to(tl.float32))
+    else:
+        result = libdevice.log1p(x)
+    return result
+
+
+@_function
+def locate(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's row and column. Tiles go down bands of eight rows, so that those in flight share A and B in L2."""
+    first = tile // (8 * column_tiles) * 8
+    height = tl.minimum(row_tiles - first, 8)
+    within = tile % (8 * column_tiles)
+    return first + within % height, within // height
+
+
+@_function
+def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and the right columns."""
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+
+
+@_function
+def swap(x: tl.tensor, distance: tl.constexpr) -> tl.tensor:
+    """``x[:, lane ^ distance]``. A pair's wrapping integer sum, less one member, is exactly the other."""
+    pairs = tl.reshape(x.to(tl.int32, bitcast=True), (x.shape[0], x.shape[1] // (2 * distance), 2, distance))
+    others = tl.sum(pairs, 2, keep_dims=True) - pairs
+    return tl.reshape(others, x.shape).to(tl.float32, bitcast=True)
+
+
+@_function
+def gather_partner(x: tl.tensor, distance: tl.constexpr, span: tl.constexpr, period: tl.constexpr) -> tl.tensor:
+    """Any pairing, in a tile that starts with a group."""
+    lane = tl.arange(0, x.shape[1])[None, :]
+    offset = lane % period
+    other = tl.where(offset // distance % 2 == 0, lane + distance, lane - distance)
+    other = tl.where((offset < span) & (other < x.shape[1]), other, lane)
+    return tl.gather(x, tl.broadcast_to(other, x.shape), 1)
+
+
+@_function
+def group_sum(x: tl.tensor, period: tl.constexpr) -> tl.tensor:
+    """The sum of each group, at each of its lanes, in a tile that starts with a group."""
+    if x.shape[1] % period == 0:
+        groups = tl.reshape(x, (x.shape[0], x.shape[1] // period, period))
+        sums = tl.reshape(tl.broadcast_to(tl.sum(groups, 2, keep_dims=True), groups.shape), x.shape)
+    else:
+        group = tl.arange(0, x.shape[1])[None, :] // period
+        sums = tl.full(x.shape, 0.0, tl.float32)
+        for i in range(x.shape[1] // period):
+            sums = tl.where(group == i, tl.sum(tl.where(group == i, x, 0.0), 1, keep_dims=True), sums)
+    return sums
+
+
+@_function
+def shift(peak: tl.tensor) -> tl.tensor:
+    """What a log-sum-exp subtracts before it exponentiates. An infinite peak would turn its row into NaN."""
+    return tl.where(tl.abs(peak) == float("inf"), 0.0, peak)
+
+
+@_function
+def absorb(peak: tl.tensor, total: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Adds `x` to each row's running maximum and sum of exponentials. A NaN survives in the sum."""
+    higher = tl.maximum(peak, tl.max(x, 1))
+    base = shift(higher)
+    return higher, total * tl.exp(peak - base) + tl.sum(tl.exp(x - base[:, None]), 1)

@@ -1,0 +1,26 @@
+"""The Triton kernel family."""
+
+from coda_inductor.epilogue.program import Program
+from coda_inductor.lowering.plan import Binary, Launcher, Plan
+from coda_inductor.lowering.triton import compiler, device, kernel, launch, tiling
+from coda_inductor.lowering.triton.signature import Signature
+
+
+def plan(program: Program, rows: int | None, capability: int) -> Plan:
+    return tiling.choose(program, rows, capability).plan()
+
+
+def launcher(program: Program, plan: Plan) -> Launcher:
+    kind = launch.Interpreted if device.INTERPRETED else launch.Compiled
+    return kind(program, tiling.Tiling.of(plan))
+
+
+def binary(program: Program, plan: Plan, capability: int) -> Binary:
+    """The kernel for contiguous operands. Triton cannot compile in a process that runs its interpreter."""
+    aligned = Signature(program).aligned_if_contiguous()
+    compiled = compiler.build(program, tiling.Tiling.of(plan), aligned, capability)
+    return Binary(compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata.shared)
+
+
+def source(program: Program, plan: Plan) -> tuple[str, str]:
+    return ".py", kernel.write(program, tiling.Tiling.of(plan)).text

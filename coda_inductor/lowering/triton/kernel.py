@@ -1,0 +1,129 @@
+"""Writes a program as the source of a Triton kernel: the walk over tiles, and the mainloop."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from coda_inductor.epilogue.program import Part, Program
+from coda_inductor.lowering.triton import device
+from coda_inductor.lowering.triton.epilogue import Epilogue
+from coda_inductor.lowering.triton.signature import Buffer, Signature
+from coda_inductor.lowering.triton.tiling import Tiling
+
+
+class Source(NamedTuple):
+    name: str
+    text: str
+
+
+def write(program: Program, tiling: Tiling) -> Source:
+    """A module with one kernel. Its grid has one axis: a block for each tile, or any number if it is persistent."""
+    signature = Signature(program)
+    body = "\n".join(_indented(_Writer(program, tiling, signature).lines()))
+    digest = hashlib.sha256(body.encode()).hexdigest()[:8]
+    name = f"coda_{'gemm' if program.a else 'pass'}_{'_'.join(str(part.width) for part in program.parts)}_{digest}"
+    called = sorted(set(re.findall(r"(?<![\w.])(\w+)\(", body)) & set(vars(device)))
+    header = [
+        f'"""{tiling}"""',
+        "",
+        "import triton",
+        "import triton.language as tl",
+        "",
+        f"from {device.__name__} import {', '.join(called)}",
+        "",
+        "",
+        '@triton.jit(do_not_specialize=["M"])',
+        f"def {name}({', '.join(signature.names())}):",
+    ]
+    return Source(name, "\n".join([*header, body, ""]))
+
+
+class _Writer:
+    def __init__(self, program: Program, tiling: Tiling, signature: Signature) -> None:
+        self.program, self.tiling, self.signature = program, tiling, signature
+
+    def lines(self) -> Iterator[str]:
+        yield f"row_tiles = (M + {self.tiling.rows - 1}) // {self.tiling.rows}"
+        yield "first = tl.program_id(0)"
+        outputs = iter(self.signature.outputs)
+        for i, part in enumerate(self.program.parts):
+            tiles = f"row_tiles * {self.tiling.column_tiles(part)}"
+            body = list(self._tile(part, [next(outputs) for _ in part.outputs]))
+            if self.tiling.persistent:
+                yield f"for tile in tl.range(first, {tiles}, tl.num_programs(0), flatten=True):"
+                yield from _indented(body)
+                following = f"(first + tl.num_programs(0) - {tiles} % tl.num_programs(0)) % tl.num_programs(0)"
+            else:
+                yield f"if (first >= 0) & (first < {tiles}):"
+                yield from _indented(["tile = first", *body])
+                following = f"first - {tiles}"
+            if i + 1 < len(self.program.parts):
+                yield f"first = {following}"
+
+    def _tile(self, part: Part, outputs: list[Buffer]) -> Iterator[str]:
+        across = self.tiling.column_tiles(part)
+        if self.program.a:
+            yield f"tile_m, tile_n = locate(tile, row_tiles, {across})"
+            for j in range(len(part.b)):
+                yield f"acc{j} = tl.full(({self.tiling.rows}, {self.tiling.lanes}), 0.0, tl.float32)"
+            for i, a in enumerate(self.program.a):
+                yield from self._mainloop(part, a, [terms[i] for terms in part.b])
+        else:
+            yield f"tile_m, tile_n = tile // {across}, tile % {across}"
+        yield from Epilogue(part, self.tiling, self.signature.operands, outputs).lines()
+
+    def _mainloop(self, part: Part, a: int, bs: list[int]) -> Iterator[str]:
+        left, rights = self.signature.operands[a], [self.signature.operands[b] for b in bs]
+        depth = self.tiling.depth
+        if self.tiling.tma:  # a descriptor fills what lies past an edge with zeros
+            yield f"for k in range({-(-left.width // depth)}):"
+            yield from _indented(self._step(left, [self._copy(buffer) for buffer in (left, *rights)]))
+            return
+        buffers = (left, *rights)
+        for buffer in buffers:
+            yield from self._pointers(buffer)
+        # The ragged end of K is a step of its own, because a mask along K can break the loop's vector loads up.
+        steps, rest = divmod(left.width, depth)
+        if steps:
+            yield f"for k in range({steps}):"
+            yield from _indented(self._step(left, [self._load(part, buffer, "k", 0) for buffer in buffers]))
+        if rest:
+            yield from self._step(left, [self._load(part, buffer, str(steps), rest) for buffer in buffers])
+
+    def _step(self, left: Buffer, loads: list[str]) -> Iterator[str]:
+        precision = "ieee" if left.dtype == "float32" and not self.tiling.tf32 else "tf32"
+        yield f"{left.name}_block = {loads[0]}"
+        for j, load in enumerate(loads[1:]):
+            yield f'acc{j} = dot({left.name}_block, {load}, acc{j}, "{precision}")'
+
+    def _copy(self, buffer: Buffer) -> str:
+        outer = f"tile_m * {self.tiling.rows}" if buffer.role == "a" else f"tile_n * {self.tiling.columns}"
+        inner = f"k * {self.tiling.depth}"
+        corner = f"{inner}, {outer}" if buffer.transposed else f"{outer}, {inner}"
+        return f"{buffer.name}.load([{corner}])" + ".T" * ((buffer.role == "a") == buffer.transposed)
+
+    def _pointers(self, buffer: Buffer) -> Iterator[str]:
+        name, tiling = buffer.name, self.tiling
+        if buffer.role == "a":
+            outer, inner = f"(tile_m * {tiling.rows} + tl.arange(0, {tiling.rows}))[:, None]", "[None, :]"
+        else:
+            outer, inner = f"(tile_n * {tiling.columns} + tl.arange(0, {tiling.lanes}))[None, :]", "[:, None]"
+        yield f"{name}_outer = {outer}"
+        yield f"{name}_inner = tl.arange(0, {tiling.depth}){inner}"
+        slow, fast = ("inner", "outer") if buffer.transposed else ("outer", "inner")
+        yield f"{name}_start = {name} + {name}_{slow}.to(tl.int64) * {name}_stride + {name}_{fast}"
+
+    def _load(self, part: Part, buffer: Buffer, step: str, rest: int) -> str:
+        name = buffer.name
+        masks = [f"({name}_inner < {rest})"] if rest else []
+        if buffer.role == "a":
+            masks.append(f"({name}_outer < M)")
+        elif part.width % self.tiling.columns or self.tiling.columns != self.tiling.lanes:
+            masks.append(f"({name}_outer < {part.width})")
+        advance = f"{step} * {self.tiling.depth}" + f" * {name}_stride" * buffer.transposed
+        return f"tl.load({name}_start + {advance}" + (f", {' & '.join(masks)}, 0.0)" if masks else ")")
+
+
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"    {line}" for line in lines)

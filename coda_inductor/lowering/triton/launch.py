@@ -1,0 +1,98 @@
+"""Launches a kernel on the GPU, or in Triton's interpreter."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.compiler import CompiledKernel
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from coda_inductor.epilogue.program import ITEMSIZE, Program
+from coda_inductor.lowering.triton import compiler, kernel
+from coda_inductor.lowering.triton.signature import Aligned, Signature
+from coda_inductor.lowering.triton.tiling import VECTOR_BYTES, Tiling
+
+
+class _Launcher:
+    def __init__(self, program: Program, tiling: Tiling, processors: int) -> None:
+        self.program, self.tiling, self.processors = program, tiling, processors
+        self.signature = Signature(program)
+        operands = list(enumerate(self.signature.operands))
+        self.row_operand = program.row_operand
+        self.column_tiles = sum(map(tiling.column_tiles, program.parts))
+        self.free_axes = [(i, int(buffer.transposed)) for i, buffer in operands if buffer.strided]
+        self.boxes = [(i, buffer.transposed, buffer.block(tiling)) for i, buffer in operands if buffer.multiplied]
+
+    def describe(self, operands: Sequence[Tensor], arguments: list[Any]) -> Tiling:
+        """Puts descriptors of A and B among `arguments` if the tiling wants them and the operands allow them."""
+        if not self.tiling.tma:
+            return self.tiling
+        descriptors = {}
+        for i, transposed, box in self.boxes:
+            tensor = operands[i]
+            shape, strides = list(tensor.shape), list(tensor.stride())
+            if transposed:
+                shape.reverse()
+                strides.reverse()
+            if strides[0] < shape[1] or (tensor.data_ptr() | strides[0] * tensor.itemsize) % VECTOR_BYTES:
+                return self.tiling.without_tma()
+            descriptors[i] = TensorDescriptor(tensor, shape, [strides[0], 1], box)
+        for i, descriptor in descriptors.items():
+            arguments[i] = descriptor
+        return self.tiling
+
+    def grid(self, tiling: Tiling, rows: int) -> tuple[int, int, int]:
+        tiles = -(-rows // tiling.rows) * self.column_tiles
+        return min(tiles, self.processors) if tiling.persistent else tiles, 1, 1
+
+
+class Compiled(_Launcher):
+    """Skips Triton's own dispatch, which would inspect every argument at every call."""
+
+    def __init__(self, program: Program, tiling: Tiling) -> None:
+        self.device = torch.cuda.current_device()
+        properties = torch.cuda.get_device_properties(self.device)
+        super().__init__(program, tiling, properties.multi_processor_count)
+        self.capability = 10 * properties.major + properties.minor
+        self.current_stream = triton.runtime.driver.active.get_current_stream
+        self.by_residue: dict[tuple[int, ...], CompiledKernel] = {}
+        self.by_alignment: dict[tuple[Tiling, Aligned], CompiledKernel] = {}
+
+    def __call__(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        rows = operands[self.row_operand].shape[0]
+        arguments = [tensor.data_ptr() for tensor in (*operands, *outputs)]
+        arguments += [operands[i].stride(axis) for i, axis in self.free_axes]
+        residues = [argument % VECTOR_BYTES for argument in arguments]
+        tiling = self.describe(operands, arguments)
+        key = (tiling.tma, *residues)
+        compiled = self.by_residue.get(key) or self.by_residue.setdefault(key, self.compile(tiling, residues))
+        compiled[self.grid(tiling, rows)](*arguments, rows, stream=self.current_stream(self.device))
+
+    def compile(self, tiling: Tiling, residues: list[int]) -> CompiledKernel:
+        buffers = self.signature.buffers
+        strides = {i: residue for (i, _), residue in zip(self.free_axes, residues[len(buffers) :], strict=True)}
+        aligned = tuple(
+            not buffer.per_row and (residues[i] | strides.get(i, 0) * ITEMSIZE[buffer.dtype]) % VECTOR_BYTES == 0
+            for i, buffer in enumerate(buffers)
+        )
+        if (tiling, aligned) not in self.by_alignment:
+            self.by_alignment[tiling, aligned] = compiler.build(self.program, tiling, aligned, self.capability)
+        return self.by_alignment[tiling, aligned]
+
+
+class Interpreted(_Launcher):
+    def __init__(self, program: Program, tiling: Tiling) -> None:
+        super().__init__(program, tiling, processors=3)  # few, so that a persistent block takes several tiles
+        self.sources = {variant: kernel.write(program, variant) for variant in (tiling, tiling.without_tma())}
+
+    def __call__(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        rows = operands[self.row_operand].shape[0]
+        arguments: list[Any] = [tensor.detach() for tensor in (*operands, *outputs)]
+        arguments += [operands[i].stride(axis) for i, axis in self.free_axes]
+        tiling = self.describe(arguments, arguments)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about the arithmetic of masked lanes
+            compiler.load(self.sources[tiling])[self.grid(tiling, rows)](*arguments, rows)

@@ -1,0 +1,65 @@
+"""A kernel's parameters: a pointer for each operand and output, each matrix operand's free stride, and M."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from coda_inductor.epilogue.program import ITEMSIZE, Program
+from coda_inductor.lowering.triton.tiling import VECTOR_BYTES, Tiling
+
+Aligned = tuple[bool, ...]
+"""For each buffer, whether all its rows start on a 16-byte boundary. A kernel is compiled for each that occurs."""
+
+
+class Buffer(NamedTuple):
+    name: str
+    dtype: str
+    role: str
+    """An operand's role or an output's sink."""
+    width: int
+    transposed: bool = False
+
+    @property
+    def strided(self) -> bool:
+        return self.role in ("a", "b", "tile")
+
+    @property
+    def multiplied(self) -> bool:
+        return self.role in ("a", "b")
+
+    @property
+    def per_row(self) -> bool:
+        """Such a buffer is small, so its alignment is worth no kernel of its own."""
+        return self.role in ("row", "row_sum", "row_logsumexp")
+
+    def block(self, tiling: Tiling) -> list[int]:
+        """The box that a descriptor of this A or B operand copies, in the order of memory."""
+        outer = tiling.rows if self.role == "a" else tiling.lanes
+        return [tiling.depth, outer] if self.transposed else [outer, tiling.depth]
+
+
+class Signature:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.operands = [
+            Buffer(f"{operand.role}{i}", operand.dtype, operand.role, operand.width, operand.transposed)
+            for i, operand in enumerate(program.operands)
+        ]
+        outputs = [(part, output) for part in program.parts for output in part.outputs]
+        self.outputs = [Buffer(f"out{i}", out.dtype, out.sink, part.width) for i, (part, out) in enumerate(outputs)]
+        self.buffers = self.operands + self.outputs
+
+    def names(self) -> list[str]:
+        strides = [f"{buffer.name}_stride" for buffer in self.operands if buffer.strided]
+        return [*(buffer.name for buffer in self.buffers), *strides, "M"]
+
+    def aligned_if_contiguous(self) -> Aligned:
+        heights = {b: part.width for part in self._program.parts for terms in part.b for b in terms}
+
+        def stride(i: int, buffer: Buffer) -> int:
+            return 0 if not buffer.strided else heights.get(i, 0) if buffer.transposed else buffer.width
+
+        return tuple(
+            not buffer.per_row and stride(i, buffer) * ITEMSIZE[buffer.dtype] % VECTOR_BYTES == 0
+            for i, buffer in enumerate(self.buffers)
+        )

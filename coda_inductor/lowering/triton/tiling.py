@@ -1,0 +1,153 @@
+"""Chooses a program's tile from its shapes, a bucket of its row count, and the GPU."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from coda_inductor.epilogue.program import ITEMSIZE, Part, Program
+from coda_inductor.findings import Refusal
+from coda_inductor.lowering import codes
+from coda_inductor.lowering.plan import Plan
+
+VECTOR_BYTES = 16
+
+_KIB = 1024
+_SHARED_BYTES = {70: 96 * _KIB, 75: 64 * _KIB, 80: 163 * _KIB, 87: 163 * _KIB, 90: 227 * _KIB, 100: 227 * _KIB}
+_ROW_BUCKETS = (16, 64, 512, 2048, 16384)
+_BUSY_TILES = 96
+"""With fewer tiles than this, a large GPU idles, and smaller tiles win."""
+_WIDEST_GEMM_TILE = 256
+_WIDEST_PASS_TILE = 16384
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    """The distance between tiles along N: the most whole groups that fit `lanes`."""
+    lanes: int
+    """The columns that a tile computes, a power of two. Those past `columns` are masked."""
+    strip: int
+    """The lanes that the epilogue handles at once. Narrow strips keep a wide accumulator from spilling."""
+    warps: int
+    depth: int = 0
+    """The tile's extent along K."""
+    stages: int = 1
+    tma: int = 0
+    """Whether A and B arrive through tensor descriptors."""
+    persistent: int = 0
+    """Whether one block on each SM walks over the tiles, so that a tile's loads overlap the epilogue before."""
+    tf32: int = 0
+
+    def plan(self) -> Plan:
+        return Plan("triton", self.rows, self.columns, 1, tuple(zip(self._fields[2:], self[2:], strict=True)))
+
+    @staticmethod
+    def of(plan: Plan) -> Tiling:
+        return Tiling(plan.rows, plan.columns, **dict(plan.options))
+
+    def column_tiles(self, part: Part) -> int:
+        return -(-part.width // self.columns)
+
+    def without_tma(self) -> Tiling:
+        """The same tile for operands that no descriptor can describe. Their narrow loads need more registers."""
+        return self._replace(tma=0, persistent=0, depth=min(self.depth, 32)) if self.tma else self
+
+
+def shared_bytes(capability: int) -> int:
+    """The shared memory that one block may use."""
+    return _SHARED_BYTES.get(capability, 99 * _KIB)
+
+
+def choose(program: Program, rows: int | None, capability: int) -> Tiling:
+    if program.precision != "float32":
+        raise Refusal(codes.DTYPE, f"an operand is in {program.precision}")
+    period = math.lcm(*(part.period for part in program.parts))
+    widest = _WIDEST_GEMM_TILE if program.a else _WIDEST_PASS_TILE
+    if period > widest:
+        raise Refusal(codes.PAIR_CROSSES_TILE, f"groups of {period} columns do not fit a tile of {widest}")
+    if not program.a:
+        return _pass(program, period)
+    bucket = next((bucket for bucket in _ROW_BUCKETS if rows is not None and rows <= bucket), _ROW_BUCKETS[-1])
+    return _gemm(program, period, bucket, capability)
+
+
+def _pass(program: Program, period: int) -> Tiling:
+    """Wide, flat tiles: whole cache lines, and few partial sums in a row. Column sums want tall ones instead."""
+    tall = any(output.sink == "column_sum" for part in program.parts for output in part.outputs)
+    elements, widest = (8192, 128) if tall else (2048, 1024)
+    narrowest = max(16, _power_of_two(period))
+
+    def cost(lanes: int) -> float:
+        """The lanes computed for one row, and a charge for each tile, which stands for its partial sums."""
+        return sum(-(-part.width // (lanes // period * period)) * (lanes + 32) for part in program.parts)
+
+    lanes = min((narrowest << i for i in range(max(widest // narrowest, 1).bit_length())), key=cost)
+    rows = max(elements // lanes, 1)
+    return Tiling(rows, lanes // period * period, lanes, lanes, warps=min(max(rows * lanes // 1024, 4), 16))
+
+
+def _gemm(program: Program, period: int, bucket: int, capability: int) -> Tiling:
+    itemsize = ITEMSIZE[program.operands[program.a[0]].dtype]
+    accumulators = len(program.parts[0].b)
+    tf32 = itemsize == 4 and capability >= 80 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    vectors = _loads_are_vectors(program, itemsize)
+
+    # The most accumulator elements that a block's registers hold, beside what its loads need.
+    if itemsize == 4 and not tf32:
+        capacity = 64 * 64
+    elif itemsize == 2 and vectors and capability in (90, 100):
+        capacity = 128 * 256
+    else:
+        capacity = 128 * 128
+    rows, lanes = _shape(program, period, bucket, capacity // _power_of_two(accumulators))
+    columns = lanes // period * period
+
+    if itemsize == 4 or not vectors:
+        depth = 32 if tf32 or itemsize == 2 else 16
+    else:
+        depth = 128 if rows <= 64 and lanes * accumulators <= 64 else 64
+    depth = min(depth, max(16, _power_of_two(max(program.operands[a].width for a in program.a))))
+    limit = shared_bytes(capability)
+    while depth > 16 and 3 * (rows + lanes * accumulators) * depth * itemsize > limit:
+        depth //= 2
+    stages = min(4, limit // ((rows + lanes * accumulators) * depth * itemsize))
+    if stages < 2:
+        raise Refusal(codes.PROGRAM, f"{accumulators} accumulators of {lanes} columns do not fit shared memory")
+
+    # A descriptor costs the host some microseconds at each launch, which only a long kernel earns back.
+    tma = capability in (90, 100) and itemsize == 2 and vectors and bucket > 512 and columns % 8 == 0
+    large = rows * lanes * accumulators > 128 * 128
+    strip = max(64, period) if columns == lanes and lanes % period == 0 else lanes
+    # Overlapping tiles slows a loop with several accumulators down, and multiplies the buffers of several A's.
+    persistent = tma and large and capability == 90 and accumulators == len(program.a) == 1 and strip < lanes
+    warps = 8 if rows * lanes * accumulators >= 128 * 128 else 4
+    return Tiling(rows, columns, lanes, min(strip, lanes), warps, depth, stages, int(tma), int(persistent), int(tf32))
+
+
+def _shape(program: Program, period: int, bucket: int, capacity: int) -> tuple[int, int]:
+    """The largest tile of at most `capacity` elements that keeps the GPU busy."""
+    narrowest = max(32, _power_of_two(period))
+    widest = max(narrowest, _power_of_two(max(part.width for part in program.parts)))
+    for rows, lanes in ((128, 256), (128, 128), (128, 64), (64, 64), (64, 32)):
+        lanes = min(max(lanes, narrowest), widest)
+        fitted = max(16, min(rows, bucket, capacity // lanes))
+        tiles = bucket // fitted * sum(-(-part.width // (lanes // period * period)) for part in program.parts)
+        if fitted == rows and tiles >= _BUSY_TILES:
+            break
+    return fitted, lanes
+
+
+def _loads_are_vectors(program: Program, itemsize: int) -> bool:
+    """Whether contiguous A and B operands would have rows of whole 16-byte vectors."""
+    extents = [program.operands[a].width for a in program.a if not program.operands[a].transposed]
+    for part in program.parts:
+        operands = [program.operands[b] for terms in part.b for b in terms]
+        extents += [part.width if operand.transposed else operand.width for operand in operands]
+    return all(extent * itemsize % VECTOR_BYTES == 0 for extent in extents)
+
+
+def _power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length()

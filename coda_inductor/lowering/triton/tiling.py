@@ -120,9 +120,11 @@ def _gemm(program: Program, period: int, bucket: int, capability: int) -> Tiling
     # A descriptor costs the host some microseconds at each launch, which only a long kernel earns back.
     tma = capability in (90, 100) and itemsize == 2 and vectors and bucket > 512 and columns % 8 == 0
     large = rows * lanes * accumulators > 128 * 128
-    strip = max(64, period) if columns == lanes and lanes % period == 0 else lanes
+    loaded = max(sum(op.name == "tile" for op in part.ops) for part in program.parts)
+    strip = max(32 if large and loaded > 1 else 64, period) if lanes % period == 0 else lanes
     # Overlapping tiles slows a loop with several accumulators down, and multiplies the buffers of several A's.
-    persistent = tma and large and capability == 90 and accumulators == len(program.a) == 1 and strip < lanes
+    # It also keeps the loop's state alive through the epilogue, which a wide strip has no registers for.
+    persistent = tma and large and capability == 90 and accumulators == len(program.a) == 1 and strip <= 64
     warps = 8 if rows * lanes * accumulators >= 128 * 128 else 4
     return Tiling(rows, columns, lanes, min(strip, lanes), warps, depth, stages, int(tma), int(persistent), int(tf32))
 
@@ -131,6 +133,8 @@ def _shape(program: Program, period: int, bucket: int, capacity: int) -> tuple[i
     """The largest tile of at most `capacity` elements that keeps the GPU busy."""
     narrowest = max(32, _power_of_two(period))
     widest = max(narrowest, _power_of_two(max(part.width for part in program.parts)))
+    if narrowest % period and _WIDEST_GEMM_TILE // period == 2 * (128 // period):
+        widest = min(widest, 128)  # such groups cannot be cut into strips, and a wider tile would hold no more of them
     for rows, lanes in ((128, 256), (128, 128), (128, 64), (64, 64), (64, 32)):
         lanes = min(max(lanes, narrowest), widest)
         fitted = max(16, min(rows, bucket, capacity // lanes))

@@ -1,9 +1,9 @@
 """What `patterns` finds in a graph, and `reparam` rewrites. A match points at nodes and changes none.
 
-A tensor's last axis holds its features; the others, flattened, are the *rows* (tokens). Every match is sound on its own:
-its nodes run under one grad mode and one autocast state, nothing writes to or hooks a tensor that it reads or makes, and
-one call placed among its nodes can stand for them all. Nodes inside a match have no reader outside it, except those
-that a field names as an output.
+A tensor's last axis holds its features; the others, flattened, are the *rows* (tokens). Every match is sound on its
+own: its nodes run under one grad mode and one autocast state, nothing writes to or hooks a tensor that it reads or
+makes, and one call placed among its nodes can stand for them all. Nodes inside a match have no reader outside it,
+except those that a field names as an output.
 """
 
 from __future__ import annotations
@@ -89,7 +89,10 @@ class Plain:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """In each head of ``z = head_norm(linear)``: ``z[j] * own[j] + z[partner(j)] * cross[j]``, and ``z[j]`` past the span."""
+    """In each head of ``z = head_norm(linear)``: ``z[j] * own[j] + z[partner(j)] * cross[j]``.
+
+    Past the pairing's span it is ``z[j]``.
+    """
 
     linear: Linear
     pairing: Pairing
@@ -170,8 +173,8 @@ Branch = Plain | Rope | Map | Loss
 class Projection:
     """Linear layers of one dtype that read the same rows, and what follows each.
 
-    With a `norm`, they are all the readers of its output (views that keep rows and features aside). A `Loss`, or a `Map`
-    with a tail, is the only branch of its projection. Without a norm, some branch is not `Plain`.
+    With a `norm`, they are all the readers of its output (views that keep rows and features aside). A `Loss`, or a
+    `Map` with a tail, is the only branch of its projection. Without a norm, some branch is not `Plain`.
     """
 
     norm: Norm | None

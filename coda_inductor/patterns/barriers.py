@@ -1,0 +1,152 @@
+"""Can one call stand for these nodes? The matchers recognise arithmetic; every other condition is checked here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch.fx import Node
+
+from coda_inductor.findings import Refusal
+from coda_inductor.graphs import example, source
+from coda_inductor.patterns import codes
+from coda_inductor.patterns.effects import is_hook
+from coda_inductor.patterns.spelling import describe
+from coda_inductor.patterns.survey import Survey
+from coda_inductor.patterns.values import covers, dtype, is_tensor
+
+Match = TypeVar("Match", covariant=True)
+
+
+@dataclass(frozen=True)
+class Region:
+    """The nodes that a match stands for."""
+
+    nodes: frozenset[Node] = frozenset()
+    inputs: frozenset[Node] = frozenset()
+    """What the call reads, unless another part of the same region makes it."""
+    shared: frozenset[Node] = frozenset()
+    """Nodes that others may read too, because they can still be computed from an input or an output."""
+
+    def __or__(self, other: Region) -> Region:
+        return Region.union([self, other])
+
+    @staticmethod
+    def union(parts: Sequence[Region]) -> Region:
+        return Region(
+            frozenset(node for part in parts for node in part.nodes),
+            frozenset(node for part in parts for node in part.inputs),
+            frozenset(node for part in parts for node in part.shared),
+        )
+
+
+def region(nodes: Iterable[Node], inputs: Iterable[object] = (), shared: Iterable[Node] = ()) -> Region:
+    """Constants and absent operands among `inputs` are dropped."""
+    shared = frozenset(shared)
+    return Region(frozenset(nodes) | shared, frozenset(node for node in inputs if isinstance(node, Node)), shared)
+
+
+@dataclass(frozen=True, eq=False)
+class Found(Generic[Match]):
+    match: Match
+    region: Region
+
+
+def check(survey: Survey, area: Region, outputs: Iterable[Node], precision: torch.dtype) -> None:
+    """Raises a `Refusal` unless a call that computes in `precision` or better and returns `outputs` equals `area`."""
+    nodes, inputs = survey.ordered(area.nodes), survey.ordered(area.inputs - area.nodes)
+    results = frozenset(outputs)
+    _check_modes(survey, nodes)
+    _check_tensors([*inputs, *nodes])
+    _check_writes(survey, nodes, inputs, results)
+    for node in nodes:
+        _check_arithmetic(survey, node, precision)
+        if node not in results and node not in area.shared:
+            _check_readers(survey, node, area)
+    _check_order(survey, area, inputs)
+
+
+def at(node: Node) -> str:
+    return f"`{describe(node)}` at {source(node)}"
+
+
+def _check_modes(survey: Survey, nodes: list[Node]) -> None:
+    mode = survey.mode[nodes[0]]
+    if mode.transforms:
+        raise Refusal(codes.TRANSFORM, f"{at(nodes[0])} runs under a transform")
+    for node in nodes:
+        if survey.mode[node] != mode:
+            raise Refusal(codes.MODE, f"{at(node)} runs in another mode than {at(nodes[0])}")
+
+
+def _check_tensors(nodes: list[Node]) -> None:
+    for value in map(example, filter(is_tensor, nodes)):
+        kind = type(value).__name__
+        if kind != "FakeTensor":
+            raise Refusal(codes.SUBCLASS, f"an operand is a {kind}")
+        if value.layout != torch.strided:
+            raise Refusal(codes.SUBCLASS, f"an operand has the layout {value.layout}")
+
+
+def _check_writes(survey: Survey, nodes: list[Node], inputs: list[Node], outputs: frozenset[Node]) -> None:
+    members, start = frozenset(nodes), survey.position[nodes[0]]
+    for node in (*inputs, *nodes):
+        # What was written before the region started, or before an input was made, is part of that value.
+        settled = start if node in members else max(start, survey.position[node])
+        for writer in reversed(survey.memory.writers(node)):
+            if survey.position[writer] <= settled and writer not in members:
+                break
+            if is_hook(writer):
+                raise Refusal(codes.HOOK, f"{at(writer)} hooks the result of {at(node)}")
+            if writer not in members or not _is_unobserved(survey, writer, members, outputs):
+                culprit = "the calling graph" if writer.op == "output" else at(writer)
+                raise Refusal(codes.IN_PLACE, f"{culprit} may overwrite the result of {at(node)}")
+
+
+def _is_unobserved(survey: Survey, writer: Node, members: frozenset[Node], outputs: frozenset[Node]) -> bool:
+    """Whether `writer` only reuses a temporary of the region, and so equals its out-of-place form."""
+    now = survey.position[writer]
+    for alias in survey.memory.aliases(writer):
+        if survey.position[alias] >= now:
+            break
+        if alias not in members or alias in outputs:
+            return False
+        if any(reader not in members or survey.position[reader] > now for reader in survey.readers[alias]):
+            return False
+    return True
+
+
+def _check_arithmetic(survey: Survey, node: Node, precision: torch.dtype) -> None:
+    if survey[node].name == "detach" and example(survey[node].input).requires_grad:
+        raise Refusal(codes.DETACH, f"{at(node)} cuts the gradient")
+    if dtype(node) != torch.bool and not covers(dtype(node), precision):
+        raise Refusal(codes.NARROWING, f"{at(node)} gives {dtype(node)}, and the GEMM runs in {precision}")
+
+
+def _check_readers(survey: Survey, node: Node, area: Region) -> None:
+    for reader in survey.readers[node]:
+        if reader not in area.nodes:
+            raise outside_reader(node, reader)
+
+
+def outside_reader(node: Node, reader: Node) -> Refusal:
+    if reader.op == "output":
+        return Refusal(codes.RETURNED, f"the result of {at(node)} leaves the graph")
+    return Refusal(codes.SECOND_READER, f"{at(reader)} also reads the result of {at(node)}")
+
+
+def _check_order(survey: Survey, area: Region, inputs: list[Node]) -> None:
+    """No input may depend on the region."""
+    start = min(survey.position[node] for node in area.nodes - area.shared)
+    seen: set[Node] = set()
+    waiting = list(inputs)
+    while waiting:
+        node = waiting.pop()
+        if node in seen or survey.position[node] < start:
+            continue
+        if node in area.nodes - area.shared:
+            raise Refusal(codes.CYCLE, f"an operand of the region is computed from the result of {at(node)}")
+        seen.add(node)
+        waiting += survey.operands(node)

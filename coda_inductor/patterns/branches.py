@@ -1,0 +1,110 @@
+"""What follows each of the linear layers that read the same rows."""
+
+from collections.abc import Sequence
+
+from torch.fx import Node
+
+from coda_inductor.findings import Kind, Refusal, Source
+from coda_inductor.patterns import codes
+from coda_inductor.patterns.barriers import Found, at, check
+from coda_inductor.patterns.ledger import Ledger
+from coda_inductor.patterns.linears import is_partition, pieces
+from coda_inductor.patterns.loss import find_loss
+from coda_inductor.patterns.maps import find_maps
+from coda_inductor.patterns.matches import Branch, Linear, Loss, Map, Plain, Rope
+from coda_inductor.patterns.rope import Norms, find_rope
+from coda_inductor.patterns.survey import Survey
+
+
+def outputs(branch: Branch) -> list[Node]:
+    match branch:
+        case Plain():
+            return [branch.linear.output]
+        case Loss():
+            return [branch.logits, *(reader.output for reader in branch.readers)]
+        case Map(tail=Linear() as tail):
+            return [tail.output]
+    return [branch.output]
+
+
+def site(branch: Rope | Map | Loss) -> tuple[Kind, Source]:
+    if isinstance(branch, Map):
+        return branch.kind, branch.source
+    return "rope" if isinstance(branch, Rope) else "loss", branch.source
+
+
+class Branches:
+    def __init__(self, survey: Survey, norms: Norms, ledger: Ledger) -> None:
+        self._survey, self._norms, self._ledger = survey, norms, ledger
+
+    def of(self, layers: Sequence[Found[Linear]]) -> list[Found[Branch]]:
+        """Sound branches that hold each of `layers` once, whole or in pieces, in graph order."""
+        survey = self._survey
+        branches: list[Found[Branch]] = []
+        split: dict[Found[Linear], list[Found[Linear]]] = {}
+        for layer in layers:
+            if loss := self._loss(layer):
+                branches.append(loss)
+            else:
+                split[layer] = pieces(survey, layer)
+        flaws = {
+            piece.match: Refusal(codes.SPLIT, f"the readers of {at(layer.match.output)} do not share out its features")
+            for layer, parts in split.items()
+            if not is_partition(survey, layer.match, parts)
+            for piece in parts
+        }
+        candidates = [candidate for layer, parts in split.items() for candidate in (layer, *parts)]
+        special = self._ropes(candidates, flaws)
+        taken = {linear for branch in special for linear in branch.match.linears}
+        special += self._maps([candidate for candidate in candidates if candidate.match not in taken], flaws)
+        taken = {linear for branch in special for linear in branch.match.linears}
+
+        for layer, parts in split.items():
+            rest = parts if any(piece.match in taken for piece in parts) else [layer]
+            branches += [Found(Plain(part.match), part.region) for part in rest if part.match not in taken]
+        return sorted(branches + special, key=lambda branch: survey.position[branch.match.linears[0].output])
+
+    def _loss(self, layer: Found[Linear]) -> Found[Loss] | None:
+        if not self._ledger.wants("loss"):
+            return None
+        try:
+            loss = find_loss(self._survey, layer)
+        except Refusal as refusal:
+            self._ledger.decline("loss", layer.match.source, refusal)
+            return None
+        return loss if loss and self._is_sound(loss, {}) else None
+
+    def _ropes(self, layers: Sequence[Found[Linear]], flaws: dict[Linear, Refusal]) -> list[Found[Branch]]:
+        if not self._ledger.wants("rope"):
+            return []
+        ropes: list[Found[Branch]] = []
+        refused: list[tuple[Source, Refusal]] = []
+        for layer in layers:
+            try:
+                if rope := find_rope(self._survey, layer, self._norms):
+                    self._check(rope, flaws)
+                    ropes.append(rope)
+            except Refusal as refusal:
+                refused.append((layer.match.source, refusal))
+        # The queries and keys of one attention are one site.
+        if refused:
+            self._ledger.decline("rope", *refused[0])
+        return ropes
+
+    def _maps(self, layers: Sequence[Found[Linear]], flaws: dict[Linear, Refusal]) -> list[Found[Branch]]:
+        found = find_maps(self._survey, layers) if layers else []
+        return [one for one in found if self._ledger.wants(one.match.kind) and self._is_sound(one, flaws)]
+
+    def _is_sound(self, found: Found[Map] | Found[Loss], flaws: dict[Linear, Refusal]) -> bool:
+        try:
+            self._check(found, flaws)
+        except Refusal as refusal:
+            self._ledger.decline(*site(found.match), refusal)
+            return False
+        return True
+
+    def _check(self, found: Found[Branch], flaws: dict[Linear, Refusal]) -> None:
+        for linear in found.match.linears:
+            if linear in flaws:
+                raise flaws[linear]
+        check(self._survey, found.region, outputs(found.match), found.match.linears[0].dtype)

@@ -1,0 +1,124 @@
+"""Why a region that looks like one of the patterns is not matched."""
+
+from coda_inductor.findings import Code
+
+SECOND_READER = Code(
+    "second-reader",
+    "Something else reads a value that the fused kernel would never store.",
+    "Compute the other use from the region's input or result.",
+)
+RETURNED = Code(
+    "intermediate-returned",
+    "A value that the fused kernel would never store leaves the graph: it is returned, or a graph break follows.",
+    "Stop returning it (as `output_hidden_states` does), or remove the graph break.",
+)
+IN_PLACE = Code(
+    "in-place-write",
+    "A tensor that the region reads or makes is overwritten, directly or through a view.",
+    "Use the out-of-place operation: `x = x + y` for `x += y`.",
+)
+HOOK = Code(
+    "tensor-hook",
+    "A hook observes the gradient of a tensor that the region reads or makes.",
+    "Remove the hook when it is not needed.",
+)
+MODE = Code(
+    "mode-changes",
+    "The grad mode, the autocast state or the stream changes inside the region.",
+    "Put the whole region under the same context managers.",
+)
+TRANSFORM = Code(
+    "function-transform",
+    "The region runs under a `torch.func` transform or forward-mode differentiation.",
+    "None: Inductor compiles it.",
+)
+SUBCLASS = Code(
+    "tensor-subclass",
+    "An operand is not a plain dense tensor: a DTensor, or a quantised, sparse or nested one.",
+    "Use plain local tensors here.",
+)
+DETACH = Code(
+    "detached",
+    "The gradient is cut inside the region.",
+    "Detach before or after the region.",
+)
+NARROWING = Code(
+    "narrowing-cast",
+    "A value inside the region is rounded to a dtype that is coarser than the GEMM's.",
+    "Compute the region in the GEMM's dtype or a wider one.",
+)
+CYCLE = Code(
+    "dependency-cycle",
+    "One part of the region needs the result of another, so they cannot be one launch.",
+    "Compute the operand before the region's first linear layer.",
+)
+SPLIT = Code(
+    "split-weight",
+    "The slices of a linear layer's result overlap, leave a gap, or are not its only readers.",
+    "Split the result once, into pieces that cover it.",
+)
+NORM_AXIS = Code(
+    "norm-axis",
+    "The norm's statistic is not taken over exactly the last axis.",
+    "Normalise over the last axis, and keep it (`keepdim=True`).",
+)
+NORM_FORM = Code(
+    "norm-form",
+    "The norm is not `x * rsqrt(mean(x^2) + eps)`, with or without centring.",
+    "Add a constant eps under the root, and use the biased variance.",
+)
+NORM_NO_LINEAR = Code(
+    "norm-feeds-no-linear",
+    "No linear layer reads the norm's result, so there is no GEMM to move its row scale into.",
+    "None, if the architecture puts the norm there. Otherwise let a linear layer read it directly.",
+)
+NORM_ROWS = Code(
+    "norm-rows-sliced",
+    "Only some of the normalised rows reach the linear layer, as under `logits_to_keep`.",
+    "None is needed: Inductor normalises only those rows. Slicing before the norm fuses.",
+)
+NORM_SHARED = Code(
+    "norm-readers-differ",
+    "The linear layers that read the norm cannot share a launch: their dtypes differ, or one is a head with a loss.",
+    "Give them one dtype, or the head a norm of its own.",
+)
+ROPE_LAYOUT = Code(
+    "rope-layout",
+    "The rotation does not pair the leading columns of each head at one distance and leave the rest in place.",
+    "Store each head's rotated columns first, and q, k and v as whole blocks.",
+)
+ROPE_TABLE = Code(
+    "rope-table",
+    "The rotation's factors are not two tables indexed by row and by column of the head.",
+    "Use one cosine and one sine table for all heads.",
+)
+ROPE_TABLE_GRADIENT = Code(
+    "rope-table-gradient",
+    "A table of the rotation needs a gradient.",
+    "Compute the tables under `torch.no_grad()`, unless they are learned.",
+)
+ROPE_NORM = Code(
+    "rope-after-wide-norm",
+    "A norm over all heads lies between the linear layer and the rotation, and no tile holds a whole row.",
+    "None. A norm over each head fuses.",
+)
+DROPOUT = Code(
+    "active-dropout",
+    "Dropout lies between the linear layer and the residual add.",
+    "Set its probability to zero, or call `eval()`.",
+)
+LOSS_AXIS = Code(
+    "loss-axis",
+    "The loss's classes are not the linear layer's output features.",
+    "Flatten the logits to `[tokens, vocabulary]`.",
+)
+LOSS_OPTIONS = Code(
+    "loss-options",
+    "The loss has class weights, probabilities as targets, or the deprecated `size_average` or `reduce`.",
+    "Use int64 class indices and `reduction`. Weight the result of `reduction='none'` instead.",
+)
+LOSS_PATH = Code(
+    "loss-path",
+    "Between the head and the loss lies something other than casts, slices of rows and functions of each logit.",
+    "Mask tokens with `ignore_index`, and keep the vocabulary whole.",
+)

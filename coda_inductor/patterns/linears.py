@@ -1,0 +1,214 @@
+"""Linear layers: ``F.linear``, ``x @ w.T`` and ``addmm``, with their bias, their adapter and their split."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from coda_inductor.graphs import source
+from coda_inductor.patterns.barriers import Found, Region, region
+from coda_inductor.patterns.matches import Adapter, Linear, Scalar
+from coda_inductor.patterns.spelling import indices
+from coda_inductor.patterns.survey import Survey
+from coda_inductor.patterns.values import dtype, equal, is_number, is_tensor, number, same_shape, scalar, shape
+
+
+class Layers(NamedTuple):
+    by_product: dict[Node, Found[Linear]]
+    """Each layer under the node that multiplies, in graph order. Adapters' own layers are left out."""
+    by_output: dict[Node, Found[Linear]]
+
+
+class Addend(NamedTuple):
+    """``sum = other + scale * value``, where `nodes` lead from the value to the sum."""
+
+    sum: Node
+    other: Node
+    scale: Scalar
+    nodes: list[Node]
+
+
+def find_layers(survey: Survey) -> Layers:
+    products = {}
+    for node in survey.named("linear", "matmul", "addmm"):
+        if found := _product(survey, node):
+            products[node] = _with_bias(survey, _with_rows(survey, found))
+    plain = {found.match.output: node for node, found in products.items()}
+    layers = dict(products)
+    for node, found in products.items():
+        if node in layers and (adapted := _with_adapter(survey, found, products, plain)):
+            layers[node], parts = adapted
+            for part in parts:
+                layers.pop(part, None)
+    return Layers(layers, {found.match.output: found for found in layers.values()})
+
+
+def rows_of(survey: Survey, linear: Linear) -> Node:
+    """The same node for all linear layers that read the same rows."""
+    return survey.origin(linear.input, linear.output, survey.keeps_rows)[0]
+
+
+def _product(survey: Survey, node: Node) -> Found[Linear] | None:
+    call = survey[node]
+    match call.name:
+        case "linear":
+            x, weight, bias, transposed = call.input, call["weight"], call["bias"], False
+        case "matmul":
+            x, weight, bias, transposed = call.input, call["other"], None, True
+        case "addmm" if call["alpha"] == 1 and call["beta"] == 1:
+            x, weight, bias, transposed = call["mat1"], call["mat2"], call.input, True
+        case _:
+            return None
+    if len(shape(weight)) != 2 or len(shape(x)) < 2 or not dtype(node).is_floating_point or dtype(node).itemsize < 2:
+        return None
+    if any(equal(size, 0) for size in (*shape(x), *shape(weight))):
+        return None
+    if bias is not None and not same_shape(shape(bias), shape(node)[-1:]):
+        return None
+
+    def is_transpose(candidate: Node) -> bool:
+        return survey[candidate].name == "permute" and survey[candidate]["dims"] == (1, 0)
+
+    weight, transposes = survey.origin(weight, node, is_transpose)
+    transposed ^= len(transposes) % 2 == 1
+    linear = Linear(x, weight, bias, node, dtype(node), source(node), transposed)
+    return Found(linear, region([node], (x, weight, bias)))
+
+
+def _with_rows(survey: Survey, found: Found[Linear]) -> Found[Linear]:
+    """Takes in the pair of views that flattens the rows for a two-dimensional product, and restores them."""
+    linear = found.match
+    restored = survey.sole_reader(linear.output)
+    if restored is None or not survey.keeps_rows(restored) or survey.is_identity(restored):
+        return found
+    x, flattening = survey.origin(linear.input, linear.output, survey.keeps_rows)
+    for candidate in (*flattening, x):
+        if len(shape(candidate)) > 1 and same_shape(shape(candidate)[:-1], shape(restored)[:-1]):
+            area = region([*found.region.nodes, restored], (candidate, linear.weight, linear.bias))
+            return Found(replace(linear, input=candidate, output=restored), area)
+    return found
+
+
+def _with_bias(survey: Survey, found: Found[Linear]) -> Found[Linear]:
+    linear = found.match
+    added = addend(survey, linear.output) if linear.bias is None else None
+    if added is None or len(added.nodes) != 1 or added.scale != 1 or dtype(added.sum) != linear.dtype:
+        return found
+    if not same_shape(shape(added.other), shape(linear.output)[-1:]):
+        return found
+    return Found(replace(linear, bias=added.other, output=added.sum), found.region | region(added.nodes, [added.other]))
+
+
+def _with_adapter(
+    survey: Survey, found: Found[Linear], products: dict[Node, Found[Linear]], plain: dict[Node, Node]
+) -> tuple[Found[Linear], list[Node]] | None:
+    """``linear(x) + scale * up(down(dropout(x)))``. Also gives the products of `up` and `down`."""
+    linear = found.match
+    added = addend(survey, linear.output)
+    if added is None or added.scale != 1:
+        return None
+    up = _product_before(survey, added.other, plain, scaled=True)
+    if up is None or products[up].match.bias is not None or products[up].match.transposed:
+        return None
+    second = products[up].match
+    down = _product_before(survey, second.input, plain, scaled=False)
+    if down is None or _undropped(survey, products[down].match.input) is not _undropped(survey, linear.input):
+        return None
+    update = addend(survey, second.output)
+    if update is None or update.sum is not added.sum or not same_shape(shape(second.output), shape(linear.output)):
+        return None
+    nodes = [*added.nodes]
+    while dtype(nodes[-1]) != linear.dtype:
+        cast = survey.sole_reader(nodes[-1])
+        if cast is None or not survey.is_identity(cast):
+            return None
+        nodes.append(cast)
+    adapted = replace(linear, output=nodes[-1], adapter=Adapter(second.input, second.weight, update.scale))
+    area = found.region | products[up].region | region([*nodes, *update.nodes], [update.scale])
+    return Found(adapted, area), [up, down]
+
+
+def _product_before(survey: Survey, node: Node, plain: dict[Node, Node], scaled: bool) -> Node | None:
+    while node not in plain:
+        is_scaling = scaled and survey[node].name in ("mul", "div") and len(survey.operands(node)) == 1
+        if not (is_scaling or survey.is_identity(node)):
+            return None
+        (node,) = survey.operands(node)
+    return plain[node]
+
+
+def _undropped(survey: Survey, node: Node) -> Node:
+    while survey[node].name in ("dropout", "reshape", "cast"):
+        node = survey[node].input
+    return node
+
+
+def addend(survey: Survey, value: Node) -> Addend | None:
+    """Follows `value` through casts and constant factors to a sum with another tensor. Each step is the only reader."""
+    nodes: list[Node] = []
+    factors: list[Any] = []
+    while (node := survey.sole_reader(value)) is not None:
+        nodes.append(node)
+        call = survey[node]
+        if call.name in ("add", "sub") and len(survey.operands(node)) == 2 and is_number(call["alpha"]):
+            if value is call["other"]:
+                factors += [call["alpha"], -1 if call.name == "sub" else 1]
+                return Addend(node, call.input, _product_of(factors), nodes)
+            if call.name == "add" and call["alpha"] == 1:
+                return Addend(node, call["other"], _product_of(factors), nodes)
+            return None
+        if not survey.is_identity(node):
+            factor = constant_factor(survey, node)
+            if factor is None:
+                return None
+            factors.append(factor)
+        value = node
+    return None
+
+
+def constant_factor(survey: Survey, node: Node) -> Any:
+    """The number by which `node` multiplies its one tensor, or None if it does something else."""
+    call = survey[node]
+    if call.name == "neg":
+        return -1
+    if call.name == "mul":
+        return next(filter(is_number, (call.input, call["other"])), None)
+    if call.name == "div" and is_tensor(call.input) and is_number(call["other"]) and number(call["other"]) != 0:
+        return 1 / number(call["other"])
+    return None
+
+
+def _product_of(factors: list[Any]) -> Scalar:
+    factors = [factor for factor in factors if factor != 1]
+    if len(factors) == 1:
+        return scalar(factors[0])
+    product = 1.0
+    for factor in factors:
+        product *= number(factor)
+    return product
+
+
+def pieces(survey: Survey, found: Found[Linear]) -> list[Found[Linear]]:
+    """A layer for each reader that takes a range of this layer's features, by ascending range."""
+    linear, split = found.match, []
+    sizes = shape(linear.output)
+    for reader in survey.readers[linear.output]:
+        call = survey[reader]
+        if call.name != "slice" or not same_shape(shape(reader)[:-1], sizes[:-1]):
+            continue
+        taken = next((indices(cut, int(sizes[-1])) for cut in call["cuts"] if cut.axis == len(sizes) - 1), None)
+        if taken and taken.step == 1 and equal(shape(reader)[-1], len(taken)):
+            piece = replace(linear, output=reader, features=(taken.start, taken.stop))
+            area = found.region | Region(frozenset([reader]), shared=frozenset([linear.output]))
+            split.append((taken.start, Found(piece, area)))
+    return [piece for _, piece in sorted(split, key=lambda entry: entry[0])]
+
+
+def is_partition(survey: Survey, whole: Linear, split: list[Found[Linear]]) -> bool:
+    """Whether the pieces take every feature once, and nothing else reads the whole."""
+    edge = 0
+    for piece in split:
+        if piece.match.features is None or piece.match.features[0] != edge:
+            return False
+        edge = piece.match.features[1]
+    return equal(shape(whole.output)[-1], edge) and len(split) == len(survey.readers[whole.output])

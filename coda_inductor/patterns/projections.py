@@ -1,0 +1,83 @@
+"""Joins a norm, the linear layers that read it and their branches into launches."""
+
+from collections.abc import Sequence
+
+from torch.fx import Node
+
+from coda_inductor.findings import Refusal
+from coda_inductor.patterns import codes
+from coda_inductor.patterns.barriers import Found, Region, at, check, outside_reader, region
+from coda_inductor.patterns.branches import outputs, site
+from coda_inductor.patterns.ledger import Ledger
+from coda_inductor.patterns.linears import Layers
+from coda_inductor.patterns.matches import Branch, Linear, Loss, Norm, Plain, Projection, Rope
+from coda_inductor.patterns.survey import Survey
+from coda_inductor.patterns.values import same_width
+
+
+def readers_of(survey: Survey, norm: Found[Norm], layers: Layers) -> tuple[list[Found[Linear]], Region]:
+    """The linear layers that read the norm, and the norm with the views between. Refuses any other reader."""
+    readers: list[Found[Linear]] = []
+    strangers: list[tuple[Node, Node]] = []
+    views = [norm.match.output]
+    for value in views:
+        for node in survey.readers[value]:
+            layer = layers.by_product.get(node)
+            if survey.keeps_rows(node) or survey.is_identity(node):
+                views.append(node)
+            elif layer and layer.match.input in views and value not in (layer.match.weight, layer.match.bias):
+                readers.append(layer)
+            else:
+                strangers.append((value, node))
+    if not strangers:
+        return readers, norm.region | region(views)
+    value, stranger = strangers[0]
+    if readers or stranger.op == "output":
+        raise outside_reader(value, stranger)
+    if survey[stranger].name == "slice" and same_width(stranger, value):
+        raise Refusal(codes.NORM_ROWS, f"{at(stranger)} takes some of the rows")
+    raise Refusal(codes.NORM_NO_LINEAR, f"its result goes to {at(stranger)}")
+
+
+def join(survey: Survey, branches: Sequence[Found[Branch]], norm: Found[Norm] | None = None) -> Found[Projection]:
+    """One launch for all of `branches`. Raises a `Refusal` if there can be none."""
+    dtypes = {linear.dtype for branch in branches for linear in branch.match.linears}
+    if len(dtypes) > 1:
+        raise Refusal(codes.NORM_SHARED, f"its readers run in {' and '.join(sorted(map(str, dtypes)))}")
+    if len(branches) > 1 and any(isinstance(branch.match, Loss) for branch in branches):
+        raise Refusal(codes.NORM_SHARED, "it feeds a head with a loss, and another linear layer")
+    area = Region.union([*([norm.region] if norm else []), *(branch.region for branch in branches)])
+    results = [node for branch in branches for node in outputs(branch.match)]
+    check(survey, area, results, dtypes.pop())
+    return Found(Projection(norm.match if norm else None, tuple(branch.match for branch in branches)), area)
+
+
+def without_norm(survey: Survey, branches: Sequence[Found[Branch]], ledger: Ledger) -> list[Found[Projection]]:
+    """Launches for the branches that gain from one. Plain layers join a rotation's, as values join queries and keys."""
+    rotating = any(isinstance(branch.match, Rope) for branch in branches)
+    together = [branch for branch in branches if not isinstance(branch.match, Loss)]
+    if rotating:
+        try:
+            alone = [[branch] for branch in branches if branch not in together]
+            return [join(survey, launch) for launch in (together, *alone)]
+        except Refusal:
+            pass  # Smaller launches may be sound, and tell their own reasons if not.
+    projections = []
+    for launch in _smallest_launches(branches):
+        special = [branch.match for branch in launch if not isinstance(branch.match, Plain)]
+        try:
+            projections += [join(survey, launch)] if special else []
+        except Refusal as refusal:
+            for kind, source in dict(map(site, special)).items():
+                ledger.decline(kind, source, refusal)
+    return projections
+
+
+def _smallest_launches(branches: Sequence[Found[Branch]]) -> list[list[Found[Branch]]]:
+    """Only the pieces of one stored weight must stay together."""
+    launches: list[list[Found[Branch]]] = []
+    for branch in branches:
+        touching = [launch for launch in launches if any(branch.region.nodes & b.region.nodes for b in launch)]
+        launches = [launch for launch in launches if launch not in touching]
+        launches.append([*(member for launch in touching for member in launch), branch])
+    return launches

@@ -1,0 +1,63 @@
+"""A linear layer whose result is only added to a tensor of its shape."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch.fx import Node
+
+from coda_inductor.findings import Refusal
+from coda_inductor.graphs import source
+from coda_inductor.patterns import codes
+from coda_inductor.patterns.barriers import Found, at, outside_reader, region
+from coda_inductor.patterns.linears import addend, constant_factor
+from coda_inductor.patterns.matches import Linear, Norm, Residual
+from coda_inductor.patterns.survey import Survey
+from coda_inductor.patterns.values import dtype, same_shape, shape
+
+
+def find_residual(survey: Survey, layer: Found[Linear]) -> Found[Residual] | None:
+    """Raises a `Refusal` where the sum is there, behind dropout or beside another reader."""
+    linear = layer.match
+    added = addend(survey, linear.output)
+    if added is None:
+        _refuse_near_miss(survey, linear)
+        return None
+    if not _is_stream(added.other, linear) or not same_shape(shape(added.sum), shape(linear.output)):
+        return None
+    residual = Residual(linear, added.other, added.sum, source(added.sum), added.scale)
+    return Found(residual, layer.region | region(added.nodes, (added.other, added.scale)))
+
+
+def _is_stream(node: Node, linear: Linear) -> bool:
+    return dtype(node).is_floating_point and same_shape(shape(node), shape(linear.output))
+
+
+def _refuse_near_miss(survey: Survey, linear: Linear) -> None:
+    value, dropout = linear.output, None
+    while (node := survey.sole_reader(value)) is not None:
+        if survey[node].name == "dropout":
+            dropout = node
+        elif not survey.is_identity(node) and constant_factor(survey, node) is None:
+            break
+        value = node
+    for node in survey.readers[value]:
+        others = [operand for operand in survey.operands(node) if operand is not value]
+        if survey[node].name == "add" and others and _is_stream(others[0], linear):
+            if dropout:
+                raise Refusal(codes.DROPOUT, f"{at(dropout)} drops with p={survey[dropout]['p']}")
+            if second := next((reader for reader in survey.readers[value] if reader is not node), None):
+                raise outside_reader(value, second)
+
+
+def with_next_norm(survey: Survey, residual: Residual, norms: Mapping[Node, Norm]) -> Residual:
+    """Names the norm whose gain and statistic this GEMM's epilogue can prepare. `norms` is by the node each reads."""
+    norm = norms.get(residual.output)
+    if norm is None or survey.mode[norm.output] != survey.mode[residual.output]:
+        return residual
+    if not survey.is_final(residual.output):
+        return residual
+    if norm.gain is not None:
+        exists = norm.gain.op == "placeholder" or survey.position[norm.gain] < survey.position[residual.linear.output]
+        if not exists or survey.memory.writers(norm.gain):
+            return residual
+    return replace(residual, next_norm=norm)

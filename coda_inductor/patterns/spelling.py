@@ -1,0 +1,299 @@
+"""The one place that knows the many ways to write an operation: as a method, a function or an operator, in place or
+not, with positional or keyword arguments. `spell` gives each a single name and named arguments.
+
+Beside the names in `_SIGNATURES` there are:
+
+=========  ==================  ==========================================================================
+reshape    input               the same elements in the same order: views, copies, dropout that is off
+cast       input               the same elements in another floating dtype
+permute    input, dims
+slice      input, cuts         basic indexing, or one piece of a split; the result may drop or add unit axes
+pieces     input, dim          a split, whose pieces are slices of its input
+metadata                       reads a tensor's size or type, and none of its elements
+=========  ==================  ==========================================================================
+"""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from coda_inductor.graphs import example
+from coda_inductor.patterns.values import dtype, equal, is_number, is_tensor, number, same_shape, shape
+
+
+class Cut(NamedTuple):
+    """``start:stop:step`` along an axis. A bound is an int, None, or symbolic."""
+
+    axis: int
+    start: Any
+    stop: Any
+    step: Any = 1
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    args: dict[str, Any] = field(default_factory=dict)
+    in_place: bool = False
+
+    def __getitem__(self, parameter: str) -> Any:
+        return self.args[parameter]
+
+    @property
+    def input(self) -> Any:
+        return self.args["input"]
+
+    @property
+    def operands(self) -> list[Node]:
+        """The tensors whose elements it reads."""
+        nodes: list[Node] = []
+        map_arg(tuple(value for name, value in self.args.items() if name != "cuts"), nodes.append)
+        return [node for node in nodes if is_tensor(node)]
+
+
+OPAQUE = Call("opaque")
+_REQUIRED = object()
+
+
+def _takes(*required: str, **defaults: Any) -> dict[str, Any]:
+    return dict.fromkeys(required, _REQUIRED) | defaults
+
+
+_UNARY = (
+    *("neg", "abs", "exp", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "erfc", "sin", "cos", "square"),
+    *("reciprocal", "logsigmoid", "softsign", "tanhshrink", "detach", "view_as_real", "view_as_complex"),
+)
+_ACTIVATIONS = ("relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid")
+_BINARY = ("mul", "maximum", "minimum", "lt", "le", "gt", "ge", "matmul")
+_LEGACY_LOSS = {"weight": None, "size_average": None, "ignore_index": -100, "reduce": None, "reduction": "mean"}
+_SIGNATURES: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(_UNARY, _takes("input")),
+    **dict.fromkeys(_ACTIVATIONS, _takes("input", inplace=False)),
+    **dict.fromkeys(_BINARY, _takes("input", "other")),
+    **dict.fromkeys(("add", "sub"), _takes("input", "other", alpha=1)),
+    "div": _takes("input", "other", rounding_mode=None),
+    "pow": _takes("input", "exponent"),
+    "where": _takes("condition", "input", "other"),
+    "clamp": _takes("input", min=None, max=None),
+    "clamp_min": _takes("input", "min"),
+    "clamp_max": _takes("input", "max"),
+    "gelu": _takes("input", approximate="none"),
+    "elu": _takes("input", alpha=1.0, inplace=False),
+    "celu": _takes("input", alpha=1.0, inplace=False),
+    "leaky_relu": _takes("input", negative_slope=0.01, inplace=False),
+    "hardtanh": _takes("input", min_val=-1.0, max_val=1.0, inplace=False),
+    "softplus": _takes("input", beta=1.0, threshold=20.0),
+    "dropout": _takes("input", p=0.5, training=True, inplace=False),
+    "linear": _takes("input", "weight", bias=None),
+    "addmm": _takes("input", "mat1", "mat2", beta=1, alpha=1),
+    "mean": _takes("input", dim=None, keepdim=False, dtype=None),
+    "sum": _takes("input", dim=None, keepdim=False, dtype=None),
+    "var": _takes("input", dim=None, unbiased=True, keepdim=False, correction=None),
+    "rms_norm": _takes("input", "normalized_shape", weight=None, eps=None),
+    "layer_norm": _takes("input", "normalized_shape", weight=None, bias=None, eps=1e-5, cudnn_enable=True),
+    "cat": _takes("tensors", dim=0),
+    "stack": _takes("tensors", dim=0),
+    "flip": _takes("input", "dims"),
+    "roll": _takes("input", "shifts", dims=None),
+    "transpose": _takes("input", "dim0", "dim1"),
+    "narrow": _takes("input", "dim", "start", "length"),
+    "split": _takes("input", "sizes", dim=0),
+    "chunk": _takes("input", "sizes", dim=0),
+    "tensor_split": _takes("input", "sizes", dim=0),
+    "unbind": _takes("input", dim=0),
+    "gather": _takes("input", "dim", "index"),
+    "logsumexp": _takes("input", "dim", keepdim=False),
+    "log_softmax": _takes("input", dim=None, _stacklevel=3, dtype=None),
+    "nll_loss": _takes("input", "target", **_LEGACY_LOSS),
+    "cross_entropy": _takes("input", "target", **_LEGACY_LOSS, label_smoothing=0.0),
+}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "train": "training"} | dict.fromkeys(
+    ("split_size", "split_size_or_sections", "split_sizes", "chunks", "sections", "indices"), "sizes"
+)
+_SYNONYMS = {
+    **{"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"},
+    **{"negative": "neg", "absolute": "abs", "clip": "clamp", "expit": "sigmoid", "mm": "matmul"},
+    **{"concat": "cat", "concatenate": "cat", "swapaxes": "transpose", "swapdims": "transpose"},
+    **{"split_with_sizes": "split", "numpy_T": "T"},
+}
+_RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
+_COPIES = ("contiguous", "clone", "expand", "expand_as")
+_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+_METADATA = ("size", "dim", "numel", "shape", "ndim", "dtype", "device", "sym_size", "sym_numel")
+_TRANSPOSES = ("t", "T", "mT")
+_KNOWN = (*_SIGNATURES, *_SYNONYMS, *_RESHAPES, *_COPIES, *_CASTS, *_METADATA, *_TRANSPOSES, "permute", "getitem")
+
+
+def _functions() -> dict[Any, str]:
+    names = {}
+    for name in (*_KNOWN, *(f"{name}_" for name in _KNOWN)):
+        for namespace in (torch, F, torch.special, torch.Tensor, operator):
+            function = getattr(namespace, name, None)
+            # A method spelled as a function would hide that `Tensor.where` takes its arguments in another order.
+            if callable(function) and function is not torch.Tensor.where:
+                names[function] = name
+    for name in ("add", "sub", "mul", "truediv", "pow"):
+        names[getattr(operator, f"i{name}")] = f"{name}_"
+    aten = torch.ops.aten
+    return names | {aten.numpy_T: "T", aten.mT: "mT", aten.sym_size: "size", aten.sym_size.int: "size"}
+
+
+_FUNCTIONS = _functions()
+
+
+def spell(node: Node) -> Call:
+    """What `node` computes, or `OPAQUE` for an operation or an argument that no pattern knows."""
+    name = _name(node)
+    if name in _METADATA:
+        return Call("metadata")
+    in_place = name.endswith("_")
+    name = name.removesuffix("_")
+    name = _SYNONYMS.get(name, name)
+    if name not in _KNOWN or "out" in node.kwargs or not _is_dense(node):
+        return OPAQUE
+    if name not in _SIGNATURES:
+        return OPAQUE if in_place else _rearrangement(node, name)
+    args = _bind(node, name)
+    if args is None or (in_place and name in ("transpose", "detach")):
+        return OPAQUE
+    in_place = bool(args.pop("inplace", False)) or in_place
+    return _simplify(node, Call(name, args, in_place))
+
+
+def _name(node: Node) -> str:
+    if node.op == "call_method":
+        return str(node.target)
+    if node.op != "call_function":
+        return ""
+    return str(node.args[1]) if node.target is getattr else _FUNCTIONS.get(node.target, "")
+
+
+def _is_dense(node: Node) -> bool:
+    """Whether the result is one or several tensors, and they and the arguments all have a plain shape."""
+    result = example(node)
+    results = list(result) if isinstance(result, tuple | list) else [result]
+    arguments = [example(argument) for argument in node.all_input_nodes if is_tensor(argument)]
+    return all(isinstance(value, torch.Tensor) and not value.is_nested for value in results + arguments)
+
+
+def _bind(node: Node, name: str) -> dict[str, Any] | None:
+    signature, given = _SIGNATURES[name], list(node.args)
+    if name == "where" and node.op == "call_method":
+        signature = _takes("input", "condition", "other")
+    keywords = {_KEYWORDS.get(keyword, keyword): value for keyword, value in node.kwargs.items()}
+    if len(given) > len(signature) or not keywords.keys() <= signature.keys():
+        return None
+    args = signature | dict(zip(signature, given, strict=False)) | keywords
+    axes = [args[parameter] for parameter in ("dim", "dim0", "dim1") if parameter in args]
+    if any(value is _REQUIRED for value in args.values()) or any(isinstance(axis, Node) for axis in axes):
+        return None
+    return args
+
+
+def _simplify(node: Node, call: Call) -> Call:
+    match call.name:
+        case "dropout" if call["training"] is False or (is_number(call["p"]) and number(call["p"]) == 0):
+            return Call("reshape", {"input": call.input})
+        case "div" if call["rounding_mode"] is not None:
+            return OPAQUE
+        case "square":
+            return replace(call, name="pow", args=call.args | {"exponent": 2})
+        case "clamp_min" | "clamp_max":
+            return replace(call, name="clamp", args={"min": None, "max": None} | call.args)
+        case "transpose":
+            return _swap(call.input, call["dim0"], call["dim1"])
+        case "narrow" if isinstance(call["start"], int) and call["start"] >= 0 and isinstance(call["length"], int):
+            axis = call["dim"] % len(shape(node))
+            return _slice(node, call.input, [Cut(axis, call["start"], call["start"] + call["length"])])
+        case "tensor_split" if not isinstance(call["sizes"], int):
+            return OPAQUE  # Its pieces can overlap.
+        case "split" | "chunk" | "tensor_split" | "unbind":
+            return Call("pieces", {"input": call.input, "dim": call["dim"] % len(shape(call.input))})
+    return call
+
+
+def _rearrangement(node: Node, name: str) -> Call:
+    x = node.args[0] if node.args else node.kwargs.get("input")
+    if not isinstance(x, Node) or not is_tensor(node):
+        return OPAQUE
+    if not is_tensor(x):
+        return _piece(node, x) if name == "getitem" else OPAQUE
+    if name == "getitem":
+        return _indexing(node, x)
+    if name == "permute":
+        dims: Any = node.kwargs.get("dims", node.args[1:])
+        dims = dims[0] if len(dims) == 1 and isinstance(dims[0], tuple | list) else dims
+        if not all(isinstance(dim, int) for dim in dims):
+            return OPAQUE
+        return Call("permute", {"input": x, "dims": tuple(dim % len(dims) for dim in dims)})
+    if name in _TRANSPOSES:
+        return _swap(x, -2, -1) if len(shape(x)) == 2 or name == "mT" else OPAQUE
+    if example(x).device != example(node).device or not equal(example(x).numel(), example(node).numel()):
+        return OPAQUE
+    if dtype(x) == dtype(node):
+        return Call("reshape", {"input": x})
+    floating = dtype(x).is_floating_point and dtype(node).is_floating_point
+    return Call("cast", {"input": x}) if name in _CASTS and floating else OPAQUE
+
+
+def _swap(x: Node, a: int, b: int) -> Call:
+    dims = list(range(len(shape(x))))
+    if not dims:
+        return OPAQUE
+    dims[a], dims[b] = dims[b], dims[a]
+    return Call("permute", {"input": x, "dims": tuple(dims)})
+
+
+def _piece(node: Node, pieces: Node) -> Call:
+    call, which = spell(pieces), node.args[1]
+    if call.name != "pieces" or not isinstance(which, int):
+        return OPAQUE
+    axis, rank = call["dim"], len(shape(call.input))
+    sizes = [piece.shape[axis] if piece.dim() == rank else 1 for piece in example(pieces)]
+    start = sum(sizes[:which])
+    return _slice(node, call.input, [Cut(axis, start, start + sizes[which])])
+
+
+def _indexing(node: Node, x: Node) -> Call:
+    index: Any = node.args[1]
+    entries = list(index) if isinstance(index, tuple) else [index]
+    if not all(entry is None or entry is Ellipsis or type(entry) in (int, slice) for entry in entries):
+        return OPAQUE
+    entries = [entry for entry in entries if entry is not None]
+    cuts, axis = [], 0
+    for entry in entries:
+        if entry is Ellipsis:
+            axis += len(shape(x)) - len(entries) + 1
+            continue
+        bounds = (entry, entry + 1 or None, None) if isinstance(entry, int) else (entry.start, entry.stop, entry.step)
+        if any(isinstance(bound, Node) and not is_number(bound) for bound in bounds):
+            return OPAQUE
+        start, stop, step = (example(bound) if isinstance(bound, Node) else bound for bound in bounds)
+        start, step = 0 if start is None else start, 1 if step is None else step
+        if not (equal(start, 0) and stop is None and equal(step, 1)):
+            cuts.append(Cut(axis, start, stop, step))
+        axis += 1
+    return _slice(node, x, cuts)
+
+
+def _slice(node: Node, x: Node, cuts: list[Cut]) -> Call:
+    if not cuts or same_shape(shape(x), shape(node)):
+        return Call("reshape", {"input": x})
+    return Call("slice", {"input": x, "cuts": tuple(cuts)})
+
+
+def indices(cut: Cut, size: int) -> range:
+    """The positions that `cut` takes from an axis of `size`. Symbolic bounds are guarded on from here on."""
+    return range(size)[int(cut.start) : None if cut.stop is None else int(cut.stop) : int(cut.step)]
+
+
+def describe(node: Node) -> str:
+    """The operation's name as the user wrote it."""
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))

@@ -1,0 +1,62 @@
+"""Shapes, dtypes and numbers of a graph's values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+
+from coda_inductor.graphs import example
+
+Size = int | torch.SymInt
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Node) and isinstance(example(value), torch.Tensor)
+
+
+def shape(node: Node) -> tuple[Size, ...]:
+    return tuple(example(node).shape)
+
+
+def dtype(node: Node) -> torch.dtype:
+    return example(node).dtype
+
+
+def equal(a: Size, b: Size) -> bool:
+    """Whether two sizes are equal at every call. Asking adds no guard."""
+    return statically_known_true(a == b)
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(equal, a, b))
+
+
+def same_width(a: Node, b: Node) -> bool:
+    """Whether the last axes agree. A reshape between such tensors keeps rows and features apart."""
+    return bool(shape(a) and shape(b)) and equal(shape(a)[-1], shape(b)[-1])
+
+
+def covers(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether `wide` holds every value of `narrow`. Neither of bf16 and fp16 covers the other."""
+    wide = wide.to_real() if wide.is_complex else wide
+    return wide == narrow or (wide.is_floating_point and wide.itemsize > narrow.itemsize)
+
+
+def is_number(value: Any) -> bool:
+    """Whether `value` is a real number that is known while compiling, if only symbolically."""
+    value = example(value) if isinstance(value, Node) else value
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        return not has_free_unbacked_symbols(value)
+    return isinstance(value, int | float)
+
+
+def number(value: Any) -> float:
+    """The value of something that `is_number`. If it is symbolic, Dynamo guards on it from here on."""
+    return float(example(value) if isinstance(value, Node) else value)
+
+
+def scalar(value: Any) -> float | Node:
+    """Something that `is_number`, with a symbolic float left symbolic."""
+    return value if isinstance(value, Node) and isinstance(example(value), torch.SymFloat) else number(value)

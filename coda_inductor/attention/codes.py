@@ -1,0 +1,39 @@
+"""Why an attention call stays as it was written."""
+
+from coda_inductor.findings import Code
+
+ADDITIVE = Code(
+    "mask-additive",
+    "The mask is added to the scores, so it may hold more than which keys a query sees.",
+    "Pass a boolean mask, or the 2-D `attention_mask` from which the model builds one.",
+)
+IRREGULAR = Code(
+    "mask-irregular",
+    "The mask is the same at every call, and no kernel but the dense one serves it.",
+    "None. Causal, padded, packed and windowed masks have faster kernels.",
+)
+SHAPE = Code(
+    "mask-shape",
+    "The mask differs between heads, or the operands are not [batch, heads, length, head size] with one batch size.",
+    "Pass 4-D queries, keys and values, and a mask of shape [batch, 1, queries, keys].",
+)
+DROPOUT = Code(
+    "mask-dropout",
+    "The call drops attention weights, and another kernel would drop other ones.",
+    "Set the attention dropout to 0.",
+)
+KERNEL = Code(
+    "mask-kernel",
+    "PyTorch's flash attention does not take this device, dtype, head size or kind of tensor.",
+    "Use plain bf16 or fp16 tensors on an Ampere or later GPU, with a head size that is a multiple of 8, up to 256.",
+)
+PINNED = Code(
+    "mask-kernel-pinned",
+    "The attention kernel was chosen by hand, with `sdpa_kernel` or by disabling flash attention.",
+    "Leave the choice to PyTorch.",
+)
+CUDA_GRAPHS = Code(
+    "mask-cuda-graphs",
+    "The mask depends on an input's values, and a CUDA graph cannot choose a kernel by them.",
+    "Compile without CUDA graphs, or pass neither `attention_mask` nor `position_ids`.",
+)

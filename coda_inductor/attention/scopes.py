@@ -1,0 +1,56 @@
+"""Values across the boundary of a checkpointed body, whose placeholders are its caller's arguments in order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import GraphModule, Node
+
+from coda_inductor.graphs import example
+
+
+@dataclass(eq=False)
+class Scope:
+    module: GraphModule
+    outer: "Scope | None" = None
+    """The scope around a checkpointed body. Any other body stands alone, since it may run many times or not at all."""
+    caller: Node | None = None
+    _passed: dict[Node, Node] = field(default_factory=dict)
+
+    def _placeholders(self) -> list[Node]:
+        return list(self.module.graph.find_nodes(op="placeholder"))
+
+    def outermost(self, node: Node, reader: Node) -> tuple["Scope", Node, Node]:
+        """The scope that makes `node`, the node that it is there, and the node there that contains `reader`."""
+        if self.outer is None or self.caller is None or node.op != "placeholder":
+            return self, node, reader
+        argument = self.caller.args[1 + sorted(self._placeholders()).index(node)]
+        assert isinstance(argument, Node)
+        return self.outer.outermost(argument, self.caller)
+
+    def bring(self, node: Node) -> Node:
+        """`node`, of this scope or of one around it, as a node of this scope."""
+        if node.graph is self.module.graph:
+            return node
+        assert self.outer is not None and self.caller is not None
+        if node not in self._passed:
+            self.caller.args = (*self.caller.args, self.outer.bring(node))
+            with self.module.graph.inserting_after(max(self._placeholders())):
+                self._passed[node] = self.module.graph.placeholder(f"coda_mask_{len(self._passed)}")
+            self._passed[node].meta["example_value"] = example(node)
+        return self._passed[node]
+
+
+def walk(scope: Scope, seen: set[GraphModule]) -> Iterator[tuple[Scope, Node]]:
+    """Every node in and under `scope`, in the order in which they run."""
+    seen.add(scope.module)
+    graph = scope.module.graph
+    for node in list(graph.nodes):
+        yield scope, node
+        for argument in node.all_input_nodes:
+            body = getattr(scope.module, str(argument.target), None) if argument.op == "get_attr" else None
+            if not isinstance(body, GraphModule) or body in seen:
+                continue
+            only_caller = sum(len(x.users) for x in graph.find_nodes(op="get_attr", target=argument.target)) == 1
+            checkpointed = node.target is torch.ops.higher_order.tag_activation_checkpoint and only_caller
+            yield from walk(Scope(body, scope, node) if checkpointed else Scope(body), seen)

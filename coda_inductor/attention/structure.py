@@ -1,0 +1,191 @@
+"""What a boolean mask means, recovered from its values.
+
+Tokens are numbered through the whole batch, row after row, as variable-length flash attention numbers them.
+"""
+
+from enum import IntEnum
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Flash attention takes about 1.6 times as long as cuDNN's for the same scores, and some time per token besides. A
+# right-padded batch whose real tokens hold more than this share of the causal triangles is cheaper as plain causal.
+_MOSTLY_REAL = 0.55
+# Flash attention's backward allocates 128 rows of scratch for each segment, and its grid holds 65,535 of them.
+_FEW_SEGMENTS, _TOKENS_PER_SEGMENT, _MOST_SEGMENTS = 256, 32, 65535
+
+
+class Route(IntEnum):
+    DENSE = 0
+    FULL = 1
+    """Every query sees every key."""
+    CAUSAL = 2
+    SEGMENTS = 3
+    """Runs of queries, each causal (perhaps in a window) within its own run of keys."""
+    BLOCKS = 4
+    """Runs of queries, each of which sees all of its own run of keys."""
+
+
+class Extent(NamedTuple):
+    """The size of a table of segments."""
+
+    bounds: int = 0
+    """One more than the number of segments."""
+    most_queries: int = 0
+    most_keys: int = 0
+
+
+class Header(NamedTuple):
+    """What the host must know to launch a mask's kernels."""
+
+    route: Route
+    mask_batch: int = 0
+    mask_queries: int = 0
+    keyless: int = 0
+    """Whether some query of a dense mask sees no key."""
+    window: int = 0
+    """The most keys that a query sees, or 0 for no limit."""
+    padded: int = 0
+    """How many queries lie past their segment's last key. They see all its keys, in a call of their own."""
+    main: Extent = Extent()
+    padding: Extent = Extent()
+
+    def flat(self) -> list[int]:
+        return [*self[:6], *self.main, *self.padding]
+
+    @staticmethod
+    def of(flat: list[int]) -> "Header":
+        route, batch, queries, keyless, window, padded = flat[:6]
+        return Header(Route(route), batch, queries, keyless, window, padded, Extent(*flat[6:9]), Extent(*flat[9:]))
+
+
+HEADER_LENGTH = len(Header(Route.DENSE).flat())
+
+
+class Structure(NamedTuple):
+    header: Header
+    bounds: Tensor | None = None
+    """int32: where the main call's segments start among the queries and among the keys, then the padding call's."""
+    padded: Tensor | None = None
+    """int64: the padded queries."""
+
+
+class _Segment(NamedTuple):
+    query: int
+    queries: int
+    key: int
+    keys: int
+
+
+def spans(mask: Tensor) -> Tensor:
+    """Each query's first key, last key and number of keys, stacked. Inductor fuses this with the mask's making."""
+    keys = mask.shape[-1]
+    key = torch.arange(keys, dtype=torch.int32, device=mask.device)
+    first = torch.where(mask, key, keys).amin(-1)
+    last = torch.where(mask, key, -1).amax(-1)
+    return torch.stack((first, last, mask.sum(-1, dtype=torch.int32)))
+
+
+def most_bounds(batch: int, queries: int) -> int:
+    """The longest `Structure.bounds`: two tables of two lists, where each query may start a segment and two gaps."""
+    return 4 * (3 * batch * queries + 3)
+
+
+def recover(spans: Tensor, batch: int, queries: int, keys: int) -> Structure:
+    """The structure of the mask with these `spans`, which are on the host and broadcast to [3, batch, queries]."""
+    first, last, count = spans
+    if queries == keys and not first.any():
+        diagonal = torch.arange(queries, dtype=torch.int32)
+        if (last == diagonal).all() and (count == diagonal + 1).all():
+            return Structure(Header(Route.CAUSAL))
+    if (count == keys).all():
+        return Structure(Header(Route.FULL))
+    return _segmented(spans.expand(3, batch, queries), keys) or Structure(
+        Header(Route.DENSE, spans.shape[1], spans.shape[2], keyless=int(not count.all()))
+    )
+
+
+def _segmented(spans: Tensor, keys: int) -> Structure | None:
+    """Guess segments from where the spans stop overlapping, then check the guess against every query's span."""
+    _, batch, queries = spans.shape
+    row_start = torch.arange(batch)[:, None] * keys
+    first, last, count = (spans[0] + row_start).flatten(), (spans[1] + row_start).flatten(), spans[2].flatten()
+    token = torch.arange(batch * queries)
+    if not count.all():
+        token = count.nonzero()[:, 0]
+        first, last, count = first[token], last[token], count[token]
+    if not len(token) or not torch.equal(last - first + 1, count.long()):
+        return None
+
+    starts = torch.ones_like(token, dtype=torch.bool)
+    starts[1:] = first[1:] > last[:-1]
+    head = starts.nonzero()[:, 0]
+    length = torch.diff(head, append=torch.tensor([len(token)]))
+    tail = head + length - 1
+    if not torch.equal(token[tail] - token[head] + 1, length):
+        return None
+
+    low, high = first[head], last[tail]
+    segment = starts.cumsum(0) - 1
+    lowest, highest = low[segment], high[segment]
+    diagonal = token + (last[head] - token[head])[segment]
+    if not torch.equal(last, torch.minimum(diagonal, highest)):
+        return None
+    past = diagonal > highest
+    window = 0
+    if not torch.equal(first, lowest):
+        window = int(count.max())
+        if not torch.equal(first, torch.where(past, lowest, torch.maximum(lowest, last - window + 1))):
+            return None
+
+    whole = [_Segment(*row) for row in torch.stack((token[head], length, low, high - low + 1), 1).tolist()]
+    real = (high - last[head] + 1).tolist()
+    if not window and max(real) == 1:
+        return _tabulate(Header(Route.BLOCKS), whole, [], None, batch * queries, batch * keys)
+
+    causal = [each._replace(queries=n) for each, n in zip(whole, real, strict=True)]
+    padding, padded = [], 0
+    for each, n in zip(whole, real, strict=True):
+        if each.queries > n:
+            padding.append(each._replace(query=padded, queries=each.queries - n))
+            padded += each.queries - n
+    plain = (
+        queries == keys
+        and not window
+        and len(token) == batch * queries
+        and [(each.query, each.key, each.keys) for each in causal]
+        == [(row * queries, row * keys, n) for row, n in enumerate(real)]
+        and len(causal) == batch
+        and sum(n * n for n in real) > _MOSTLY_REAL * batch * queries * queries
+    )
+    header = Header(Route.CAUSAL if plain else Route.SEGMENTS, window=window, padded=padded)
+    return _tabulate(header, [] if plain else causal, padding, token[past], batch * queries, batch * keys)
+
+
+def _tabulate(
+    header: Header, main: list[_Segment], padding: list[_Segment], padded: Tensor | None, queries: int, keys: int
+) -> Structure | None:
+    main_bounds, main_extent = _table(main, queries, keys)
+    padding_bounds, padding_extent = _table(padding, header.padded, keys)
+    limit = min(max(_FEW_SEGMENTS, queries // _TOKENS_PER_SEGMENT), _MOST_SEGMENTS)
+    if max(main_extent.bounds, padding_extent.bounds) > limit:
+        return None
+    bounds = torch.tensor(main_bounds + padding_bounds, dtype=torch.int32)
+    return Structure(header._replace(main=main_extent, padding=padding_extent), bounds, padded if padding else None)
+
+
+def _table(segments: list[_Segment], queries: int, keys: int) -> tuple[list[int], Extent]:
+    """Bounds that cover every query and key. A gap is a segment with no keys or no queries: kernels write it zeros."""
+    if not segments:
+        return [], Extent()
+    corners = [(0, 0)]
+    for each in (*segments, _Segment(queries, 0, keys, 0)):
+        end = (each.query + each.queries, each.key + each.keys)
+        for corner in ((each.query, corners[-1][1]), (each.query, each.key), end):
+            if corner != corners[-1]:
+                corners.append(corner)
+    query_bounds, key_bounds = zip(*corners, strict=True)
+    most_queries, most_keys = (max(b - a for a, b in pairwise(bounds)) for bounds in (query_bounds, key_bounds))
+    return [*query_bounds, *key_bounds], Extent(len(corners), most_queries, most_keys)

@@ -1,0 +1,112 @@
+"""Each kind of mask takes its route and gives the dense result, at padded positions too."""
+
+import pytest
+import torch
+from mask_cases import BATCH, MASKS, OTHER_SHAPES, Rewriter, attention, operands, with_gradients
+from torch.testing import assert_close
+
+from coda_inductor.attention import bits
+from coda_inductor.attention.inserted import attend, classify
+from coda_inductor.attention.routes import served
+from coda_inductor.attention.structure import Route, recover, spans
+
+EXACT = {"rtol": 1e-11, "atol": 1e-11}
+
+
+def routed(q, k, v, mask):
+    parts = classify([mask], q.shape[:2], "", [])
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return attend(q, k, v, parts, "", [], 0, scale=8**-0.5, dtype=q.dtype, order=(0, 2, 1, 3)).transpose(1, 2)
+
+
+@pytest.fixture
+def poisoned_buffers():
+    """Deterministic mode fills what `torch.empty` gives with NaN or the largest integer."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("kind", [*MASKS, *OTHER_SHAPES])
+def test_route_equals_dense(kind, poisoned_buffers):
+    make, route = (MASKS | OTHER_SHAPES)[kind]
+    mask = make(21)
+    qkv = operands(21 if mask.shape[-2] == 1 else mask.shape[-2], mask.shape[-1])
+    served.clear()
+    got = with_gradients(routed, qkv, mask)
+    assert served == {route: 1}
+    assert_close(got, with_gradients(attention, qkv, mask), **EXACT)
+    assert all(x.is_contiguous() for x in got)
+
+
+@pytest.mark.parametrize("kind", ["right-padded-lightly", "right-padded-heavily"])
+@pytest.mark.parametrize("one_padded_gradient", [False, True])
+def test_padded_queries_are_skipped_only_when_their_gradient_is_zero(kind, one_padded_gradient):
+    mask, qkv = MASKS[kind][0](21), operands(21)
+    grad = torch.randn_like(qkv[0]) * mask[:, 0, -1, :, None, None]
+    grad[2, -1, 3, 7] = float(one_padded_gradient)
+    assert_close(with_gradients(routed, qkv, mask, grad=grad), with_gradients(attention, qkv, mask, grad=grad), **EXACT)
+
+
+def test_a_padded_key_with_a_huge_score_reaches_no_gradient():
+    mask, qkv = MASKS["right-padded-lightly"][0](21), operands(21)
+    with torch.no_grad():
+        qkv[1][2, -2] *= 1e4
+    assert_close(with_gradients(routed, qkv, mask), with_gradients(attention, qkv, mask), **EXACT)
+
+
+@pytest.mark.parametrize("kind", MASKS)
+def test_a_mask_one_bit_away_is_served_right(kind):
+    qkv = operands(7)
+    for flipped in range(7 * 7):
+        mask = MASKS[kind][0](7)
+        mask.view(BATCH, -1)[flipped % BATCH, flipped] ^= True
+        with torch.no_grad():
+            assert_close(routed(*qkv, mask), attention(*qkv, mask), **EXACT)
+
+
+def test_every_three_by_three_mask_is_served_right():
+    qkv = operands(3, batch=1)
+    for number in range(512):
+        mask = (number >> torch.arange(9) & 1).bool().view(3, 3)
+        assert_close(with_gradients(routed, qkv, mask), with_gradients(attention, qkv, mask), **EXACT)
+
+
+def test_very_many_short_segments_stay_dense():
+    pair = torch.arange(1024) // 2
+    mask = (pair[:, None] == pair).tril()[None]
+    assert recover(spans(mask), 1, 1024, 1024).header.route is Route.DENSE
+
+
+@pytest.mark.parametrize("keys", [1, 8, 13])
+def test_bits_round_trip(keys):
+    mask = torch.rand(2, 5, keys) < 0.5
+    packed = torch.empty(10 * bits.row_bytes(keys), dtype=torch.uint8)
+    bits.pack(mask, packed)
+    assert torch.equal(bits.bias(packed.view(2, 5, -1), keys, torch.bfloat16, -1.0)[:, 0] == 0, mask)
+
+
+@pytest.mark.parametrize("kind", ["causal", "right-padded-lightly", "packed", "holes"])
+def test_ops_match_their_fake_kernels(kind):
+    mask, (q, k, v) = MASKS[kind][0](9)[:, 0], (x.detach() for x in operands(9))
+    checks = ("test_schema", "test_faketensor")
+    classified = ([mask], [spans(mask)], [BATCH, 9], "", [])
+    rest = (torch.ops.coda.classify(*classified), "", [], 0, 0.3)
+    out, lse = torch.ops.coda.attention(q, k, v, *rest)
+    for op, args in (
+        (torch.ops.coda.classify, classified),
+        (torch.ops.coda.attention, (q, k, v, *rest)),
+        (torch.ops.coda.attention_backward, (torch.randn_like(q), q, k, v, out, lse, *rest)),
+    ):
+        assert set(torch.library.opcheck(op, args, test_utils=checks).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("then", ["aot_eager", "inductor"])
+def test_one_graph_serves_every_mask(then):
+    backend, qkv = Rewriter(then), operands(21)
+    compiled = torch.compile(attention, backend=backend, fullgraph=True)
+    for make, route in MASKS.values():
+        mask = make(21)
+        assert_close(with_gradients(compiled, qkv, mask), with_gradients(attention, qkv, mask), **EXACT)
+        assert backend.served() == {route: 1}
+    assert backend.outcomes() == ["fused"]

@@ -1,0 +1,83 @@
+"""Compiles a case with no GPU, and reads its machine code."""
+
+import heapq
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import triton
+
+from coda_inductor.lowering.choice import family
+from tests.kernels import cases
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    sass: str
+    shared_bytes: int
+
+
+def compile_case(name, family_name, capability, rows=None):
+    case = next(case for case in cases.CASES + cases.FULL_SIZE if case.name == name)
+    program, _ = case.build("meta")
+    kernels = family(family_name)
+    binary = kernels.binary(program, kernels.plan(program, rows, capability), capability)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
+        sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return Compiled(binary.ptx, sass, binary.shared_bytes)
+
+
+def mainloops(sass):
+    """The instructions of the shortest cycle through each matrix instruction that lies on one.
+
+    A persistent kernel may fold its epilogue into the loop over K, behind a branch. That cycle leaves it out.
+    A cycle that starts an accumulator from zero is the loop over tiles, and does not count.
+    """
+    code, successors = _flow(sass)
+    loops, covered = [], set()
+    for i, instruction in enumerate(code):
+        if re.search(r"\b(HGMMA|HMMA|UTC\w*MMA)\b", instruction) and i not in covered:
+            cycle = _shortest_cycle(successors, i)
+            covered.update(cycle)
+            if cycle and not any(re.search(r"GMMA.*, RZ, !UPT", code[j]) for j in cycle):
+                loops.append([code[j] for j in cycle])
+    return loops
+
+
+def spills(instructions):
+    return [instruction for instruction in instructions if re.search(r"\b(LDL|STL)\b", instruction)]
+
+
+def _flow(sass):
+    code, labels = [], {}
+    for line in sass.splitlines():
+        if label := re.match(r"(\.L\w+):", line):
+            labels[label[1]] = len(code)
+        elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;", line):
+            code.append(instruction[1])
+    successors = []
+    for i, instruction in enumerate(code):
+        target = re.search(r"\bBRA\b.*`\((\.L\w+)\)", instruction)
+        leaves = re.match(r"EXIT|RET|BRA(\.U)? `", instruction) or i + 1 == len(code)
+        successors.append(([labels[target[1]]] if target else []) + ([] if leaves else [i + 1]))
+    return code, successors
+
+
+def _shortest_cycle(successors, start):
+    previous, frontier = {}, [(1, i, start) for i in successors[start]]
+    while frontier and start not in previous:
+        distance, i, origin = heapq.heappop(frontier)
+        if i not in previous:
+            previous[i] = origin
+            for following in successors[i]:
+                heapq.heappush(frontier, (distance + 1, following, i))
+    if start not in previous:
+        return []
+    cycle = [previous[start]]
+    while cycle[-1] != start:
+        cycle.append(previous[cycle[-1]])
+    return cycle[::-1]

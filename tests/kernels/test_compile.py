@@ -1,0 +1,109 @@
+"""Kernels compiled for GPUs that need not be here."""
+
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from tests.kernels import cases
+
+pytest.importorskip("triton")
+from tests.kernels import binaries
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+PASSES = {case.name for case in cases.PASSES} | {"1b-norm-pass", "1b-rope-backward", "1b-loss-backward"}
+FULL_GEMMS = [case.name for case in cases.FULL_SIZE if case.name not in PASSES]
+VARIANTS = [
+    "plain-transposed-both",
+    "residual-fp32-stream",
+    "rope-96",
+    "rope-partial-interleaved",
+    "head-norm-128",
+    "activation",
+    "maps-neg",
+    "maps-rsqrt",
+    "maps-minimum",
+    "non-finite",
+    "broadcasts",
+]
+
+
+@pytest.fixture(scope="module")
+def compile_case():
+    """Compiles in another process, because one that has Triton's interpreter on cannot."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            pool.submit(int).result()
+        yield lambda *args: pool.submit(binaries.compile_case, *args).result()
+
+
+def assert_fits_and_does_not_spill(compiled, capability):
+    assert 0 < compiled.shared_bytes <= SHARED_KIB[capability] * 1024
+    loops = binaries.mainloops(compiled.sass)
+    assert loops
+    assert [binaries.spills(loop) for loop in loops] == [[]] * len(loops)
+
+
+@pytest.mark.parametrize("name", FULL_GEMMS)
+@pytest.mark.parametrize("family", ["triton", "cute"])
+def test_hopper_kernel_fits_and_its_mainloop_does_not_spill(compile_case, family, name):
+    compiled = compile_case(name, family, 90)
+    assert "HGMMA" in compiled.sass
+    assert "UTMALDG" in compiled.sass
+    assert_fits_and_does_not_spill(compiled, 90)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [(family, name) for family in ("triton", "cute") for name in VARIANTS]
+    + [("triton", name) for name in ("plain-odd-transposed", "accumulate-odd", "rope-20", "three-accumulators")],
+)
+def test_every_operation_compiles_for_hopper(compile_case, family, name):
+    compiled = compile_case(name, family, 90)
+    assert compiled.shared_bytes <= SHARED_KIB[90] * 1024
+    assert not any(map(binaries.spills, binaries.mainloops(compiled.sass)))
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "rows"),
+    [
+        (80, "1b-norm-backward", None),
+        (80, "8b-rope", None),
+        (86, "1b-gated", None),
+        (89, "1b-gated-backward", None),
+        (90, "1b-accumulate", 1),
+        (90, "1b-residual", 512),
+        (100, "1b-residual", None),
+        (100, "1b-gated", None),
+        (120, "1b-head", None),
+    ],
+)
+def test_triton_fits_other_gpus_and_row_counts(compile_case, capability, name, rows):
+    assert_fits_and_does_not_spill(compile_case(name, "triton", capability, rows), capability)
+
+
+@pytest.mark.parametrize("name", ["1b-norm-pass", "1b-rope-backward", "1b-loss-backward", "head-norm-backward-96"])
+def test_a_pass_moves_its_tiles_in_16_byte_vectors(compile_case, name):
+    compiled = compile_case(name, "triton", 90)
+    accesses = set(re.findall(r"(?:ld|st)\.global\S*", compiled.ptx))
+    # Tiles are bf16 here. What moves in single words are the fp32 values of rows.
+    assert accesses - {"ld.global.b32", "st.global.b32"} == {"ld.global.v4.b32", "st.global.v4.b32"}
+    assert compiled.ptx.count("ld.global.b32") <= 8
+    assert not binaries.spills(compiled.sass.splitlines())
+
+
+def test_a_spill_is_found_in_the_mainloop_and_nowhere_else():
+    listing = """\
+.L_0:
+    /*00*/ HGMMA.64x256x16.F32.BF16 R24, gdesc[UR20], R24 ;
+    /*10*/ @P0 BRA `(.L_1) ;
+    /*20*/ STL [R1], R4 ;
+.L_1:
+    /*30*/ {} ;
+    /*40*/ @P1 BRA `(.L_0) ;
+    /*50*/ EXIT ;
+"""
+    assert [binaries.spills(loop) for loop in binaries.mainloops(listing.format("NOP"))] == [[]]
+    assert [binaries.spills(loop) for loop in binaries.mainloops(listing.format("LDL R4, [R1]"))] == [["LDL R4, [R1]"]]

@@ -45,7 +45,7 @@ def family(name: str) -> Family:
 
 
 def choose(program: Program, rows: int | None, target: Target) -> Plan | None:
-    """The plan for `program`, or None for the reference. Raises a `Refusal` where the site should stay with Inductor."""
+    """The plan for `program`, or None for the reference. Raises a `Refusal` to leave the site to Inductor."""
     require(target)
     if target.kernels == "reference" or (target.kernels == "auto" and target.capability is None):
         return None

@@ -15,7 +15,7 @@ Launcher = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 
 
 class Plan(NamedTuple):
-    """How one program is tiled. It is fixed while the graph is traced, because the partial sums' shapes follow from it."""
+    """How one program is tiled. It is fixed at trace time, because the partial sums' shapes follow from it."""
 
     family: str
     rows: int

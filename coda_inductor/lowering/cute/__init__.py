@@ -1,0 +1,1 @@
+"""Hopper kernels in CuTe DSL: one persistent, warp-specialised mainloop, and any program as its epilogue."""

@@ -1,0 +1,81 @@
+"""Bulk (TMA) copies of a box between a row-major matrix and swizzled shared memory."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from cutlass import Int16, cute
+from cutlass.cute.nvgpu import cpasync
+
+from coda_inductor.epilogue.program import ITEMSIZE
+from coda_inductor.lowering.cute import dsl
+
+
+class Box(NamedTuple):
+    """A box's rows are 32, 64 or 128 bytes long, and swizzled over that length."""
+
+    rows: int
+    columns: int
+    dtype: str
+    direction: str
+    """``load``, ``multicast`` or ``store``."""
+
+    @property
+    def row_bytes(self) -> int:
+        return self.columns * ITEMSIZE[self.dtype]
+
+    @property
+    def swizzle(self) -> Any:
+        return cute.make_swizzle((self.row_bytes // 16).bit_length() - 1, 4, 3)
+
+    @property
+    def layout(self) -> Any:
+        return cute.make_layout((self.rows, self.columns), stride=(self.columns, 1))
+
+    def offset(self, row: Any, byte: Any) -> Any:
+        """Where that byte of that row lies in shared memory."""
+        plain = row * self.row_bytes + byte
+        return plain ^ ((plain >> 3) & (self.row_bytes - 16))
+
+    def describe(self, address: Any, rows: Any, columns: Any, stride: Any) -> tuple[Any, Any]:
+        """On the host: the descriptor of a matrix, and its coordinates."""
+        pointer = cute.make_ptr(dsl.DTYPES[self.dtype], address, cute.AddressSpace.gmem, assumed_align=16)
+        aligned = cute.assume(stride, divby=16 // ITEMSIZE[self.dtype])
+        matrix = cute.make_tensor(pointer, cute.make_layout((rows, columns), stride=(aligned, 1)))
+        operation = {
+            "load": cpasync.CopyBulkTensorTileG2SOp,
+            "multicast": cpasync.CopyBulkTensorTileG2SMulticastOp,
+            "store": cpasync.CopyBulkTensorTileS2GOp,
+        }[self.direction]()
+        swizzled = cute.make_composed_layout(self.swizzle, 0, self.layout)
+        atom, coordinates = cpasync.make_tiled_tma_atom(operation, matrix, swizzled, (self.rows, self.columns))
+        return atom, coordinates
+
+
+class Copier(NamedTuple):
+    """On the GPU, for a whole warp to call. Loads give zeros past the matrix's edges, and stores stop at them."""
+
+    box: Box
+    atom: Any
+    coordinates: Any
+
+    def load(self, address: Any, row: Any, column: Any, barrier: Any) -> None:
+        near, far = self._ends(address, row, column)
+        both = {"mcast_mask": Int16(0b11)} if self.box.direction == "multicast" else {}
+        cute.copy(self.atom, far, near, tma_bar_ptr=dsl.barrier_at(barrier), **both)
+
+    def store(self, address: Any, row: Any, column: Any) -> None:
+        cute.copy(self.atom, *self._ends(address, row, column))
+
+    def prefetch(self, address: Any, row: Any, column: Any) -> None:
+        cute.prefetch(self.atom, self._ends(address, row, column)[1])
+
+    def _ends(self, address: Any, row: Any, column: Any) -> tuple[Any, Any]:
+        box = self.box
+        pointer = cute.recast_ptr(dsl.shared(address, dsl.DTYPES[box.dtype], 8 * box.row_bytes), box.swizzle)
+        near = cute.make_tensor(pointer, box.layout)
+        far = cute.local_tile(cute.domain_offset((row, column), self.coordinates), (box.rows, box.columns), (0, 0))
+        ends = cpasync.tma_partition(
+            self.atom, 0, cute.make_layout(1), cute.group_modes(near, 0, 2), cute.group_modes(far, 0, 2)
+        )
+        return ends[0], ends[1]

@@ -1,0 +1,92 @@
+"""Which tiling a program gets: the one that the most similar measured work predicts to be fastest.
+
+``python -m bench.tune`` writes the table of measurements.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from coda_inductor.epilogue.program import ITEMSIZE, Program
+from coda_inductor.lowering.cute.tiling import Layout, Tiling
+from coda_inductor.lowering.plan import Plan
+
+TABLE = Path(__file__).with_name("timings.json")
+_MULTIPROCESSORS = 132
+_UNKNOWN_ROWS = 16384
+
+# For programs that no measured tiling takes: groups of 80 or 256 columns, narrow tables, many tiles.
+_FALLBACKS = (Tiling(128, 192, 1, 2), Tiling(128, 128, 1, 2), Tiling(128, 160, 1, 2), Tiling(64, 256, 1, 2))
+
+
+class Work(NamedTuple):
+    """What a program's speed depends on."""
+
+    rows: int
+    widths: tuple[int, ...]
+    depth: int
+    accumulators: int
+    transposed: bool
+    loaded: int
+    stored: int
+    """The bytes that the epilogue moves for each element of the output."""
+
+    @staticmethod
+    def of(program: Program, rows: int) -> Work:
+        layout, first = Layout(program, _FALLBACKS[0]), program.parts[0]
+        return Work(
+            rows,
+            tuple(part.width for part in program.parts),
+            sum(program.operands[a].width for a in program.a),
+            len(first.b),
+            program.operands[first.b[0][0]].transposed,
+            max(sum(ITEMSIZE[dtype] for dtype in layout.load_dtypes(part)) for part in program.parts),
+            max(sum(ITEMSIZE[dtype] for dtype in layout.store_dtypes(part)) for part in program.parts),
+        )
+
+    def distance(self, other: Work) -> float:
+        def doublings(x: float, y: float) -> float:
+            return abs(math.log2(x / y))
+
+        kind = 4 * (self.accumulators != other.accumulators) + 2 * (self.transposed != other.transposed)
+        epilogue = abs(self.loaded - other.loaded) + abs(self.stored - other.stored)
+        outer = doublings(self.rows, other.rows) + doublings(sum(self.widths), sum(other.widths))
+        return kind + epilogue + doublings(self.depth, other.depth) + outer / 2
+
+    def waves(self, tiling: Tiling) -> float:
+        """Tiles for each multiprocessor. A last, partial wave counts less: the power that idlers save speeds it up."""
+        rows = tiling.rows * (1 if tiling.pingpong else 2) * tiling.cluster_m
+        across = sum(math.ceil(width * self.accumulators / tiling.width) for width in self.widths)
+        clusters = math.ceil(self.rows / rows) * math.ceil(across / tiling.cluster_n)
+        exact = clusters * tiling.cluster_m * tiling.cluster_n / _MULTIPROCESSORS
+        return math.ceil(exact) if exact < 2 else (exact + math.ceil(exact)) / 2
+
+
+@functools.cache
+def _measured() -> list[tuple[Work, dict[Tiling, float]]]:
+    return [
+        (
+            Work(**{field: entry[field] for field in Work._fields}),
+            {Tiling(*tiling): time for time, *tiling in entry["microseconds"]},
+        )
+        for entry in json.loads(TABLE.read_text())
+    ]
+
+
+def ranked(work: Work) -> Iterator[Tiling]:
+    """Every tiling that is worth trying, the likeliest first."""
+    similar, times = min(_measured(), key=lambda entry: work.distance(entry[0]))
+    yield from sorted(times, key=lambda tiling: times[tiling] * work.waves(tiling) / similar.waves(tiling))
+    for tiling in _FALLBACKS:
+        yield from (tiling, tiling._replace(step=16))
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(program: Program, rows: int | None) -> Plan:
+    layouts = [Layout(program, tiling) for tiling in ranked(Work.of(program, rows or _UNKNOWN_ROWS))]
+    return next((layout for layout in layouts if layout.refusal() is None), layouts[-1]).plan()

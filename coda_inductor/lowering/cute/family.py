@@ -1,0 +1,73 @@
+"""The CuTe DSL family's side of `coda_inductor.lowering.plan.Family`."""
+
+import tempfile
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from coda_inductor import torch_private
+from coda_inductor.epilogue.program import ITEMSIZE, Program
+from coda_inductor.lowering.cute import cache, defaults, kernel, limits
+from coda_inductor.lowering.cute.tiling import Tiling
+from coda_inductor.lowering.plan import Binary, Launcher, Plan
+
+
+def plan(program: Program, rows: int | None, capability: int) -> Plan:
+    limits.check(program)
+    return defaults.plan(program, rows)
+
+
+def launcher(program: Program, plan: Plan) -> Launcher:
+    tiling = Tiling.of(plan)
+    compiled = cache.load(cache.layout_of(program, tiling))
+    device = torch.cuda.current_device()
+    sizes = (
+        torch.cuda.get_device_properties(device).multi_processor_count,
+        tiling.group,
+        *(program.operands[a].width for a in program.a),
+        *(part.width for part in program.parts),
+    )
+    # For each operand: the axis whose stride is free (None for a vector), and the strides that make 16 bytes.
+    layouts = [
+        (None if operand.role in ("row", "column") else int(operand.transposed), 16 // ITEMSIZE[operand.dtype])
+        for operand in program.operands
+    ]
+    widths = [part.width for part in program.parts for _ in part.outputs]
+    row_operand, stream = program.row_operand, torch_private.current_raw_stream
+
+    def launch(operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        buffers: list[int] = []
+        copies = []
+        for tensor, (axis, unit) in zip(operands, layouts, strict=True):
+            stride = unit if axis is None else tensor.stride(axis)
+            address = tensor.data_ptr()
+            if address % 16 or stride % unit or not stride:  # A bulk copy would read wrong values, with no error.
+                copies.append(_aligned(tensor, axis, unit))
+                address, stride = copies[-1].data_ptr(), copies[-1].stride(axis or 0)
+            buffers += (address, stride)
+        for tensor, width in zip(outputs, widths, strict=True):
+            buffers += (tensor.data_ptr(), width)
+        compiled((operands[row_operand].shape[0], *sizes), buffers, stream(device))
+
+    return launch
+
+
+def _aligned(tensor: Tensor, axis: int | None, unit: int) -> Tensor:
+    if axis is None:
+        return tensor.clone()
+    strides = [1, 1]
+    strides[axis] = -(-tensor.shape[1 - axis] // unit) * unit
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def binary(program: Program, plan: Plan, capability: int) -> Binary:
+    layout = cache.layout_of(program, Tiling.of(plan))
+    with tempfile.TemporaryDirectory() as scratch:
+        compiled = kernel.trace(layout, f"{cache.OPTIONS} --keep-cubin --keep-ptx --dump-dir {scratch}")
+        return Binary(compiled.__cubin__, compiled.__ptx__, layout.shared_bytes)
+
+
+def source(program: Program, plan: Plan) -> tuple[str, str]:
+    """The kernel is traced from the program, with no text in between, so this is its PTX."""
+    return ".ptx", binary(program, plan, 90).ptx

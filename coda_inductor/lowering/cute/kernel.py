@@ -1,0 +1,180 @@
+"""Puts the kernel together: descriptors on the host; on the GPU, who loads, who multiplies, and whose turn it is."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cutlass import Int32, Int64, cute
+
+from coda_inductor.lowering.cute import dsl, mainloop
+from coda_inductor.lowering.cute.context import Arguments, Context, Tile
+from coda_inductor.lowering.cute.copies import Box, Copier
+from coda_inductor.lowering.cute.epilogue import Epilogue
+from coda_inductor.lowering.cute.tiling import WARP_ROWS, WARPS, Layout
+
+_THREADS = 3 * 128
+# Named barriers, each the first of a pair: one for each warpgroup.
+_MULTIPLY_TURN, _EPILOGUE_TURN, _WARPGROUP = 1, 3, 5
+
+
+def trace(layout: Layout, options: str) -> Any:
+    """Compiles ``launch(sizes, buffers, stream)``, whose integers `Arguments.split` names."""
+    program = layout.program
+    boxes: dict[int, Box] = {}
+
+    @cute.kernel(preprocess=False)
+    def coda_gemm(sizes: list, buffers: list, atoms: list, coordinates: list) -> None:
+        copiers = {i: Copier(box, *ends) for (i, box), *ends in zip(boxes.items(), atoms, coordinates, strict=True)}
+        _run(Context(layout, Arguments.split(program, sizes, buffers), copiers))
+
+    @cute.jit(preprocess=False)
+    def launch(sizes: list, buffers: list, stream: Any) -> None:
+        arguments = Arguments.split(program, sizes, buffers)
+        described = []
+        for i, (box, rows, columns) in _matrices(layout, arguments).items():
+            boxes[i] = box
+            described.append(box.describe(arguments.addresses[i], rows, columns, arguments.strides[i]))
+        down, across = arguments.clusters(layout)
+        clusters = dsl.smallest(down * across, arguments.multiprocessors // layout.cluster)
+        coda_gemm(sizes, buffers, *map(list, zip(*described, strict=True))).launch(
+            grid=[clusters * layout.cluster, 1, 1],
+            block=[_THREADS, 1, 1],
+            cluster=[layout.cluster, 1, 1],
+            smem=layout.shared_bytes,
+            stream=stream,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+        )
+
+    sizes = [Int32(0)] * (3 + len(program.a) + len(program.parts))
+    buffers = [Int64(0)] * 2 * (len(program.operands) + sum(len(part.outputs) for part in program.parts))
+    return cute.compile(launch, sizes, buffers, cute.runtime.make_fake_stream(), options=options)
+
+
+def _matrices(layout: Layout, arguments: Arguments) -> dict[int, tuple[Box, Any, Any]]:
+    """Each buffer that bulk copies move: its box, and its rows and columns as it lies in memory."""
+    program, step = layout.program, layout.tiling.step
+    found = {}
+
+    def multiplied(index: int, extent: Any, depth: Any) -> None:
+        shape = (depth, extent) if program.operands[index].transposed else (extent, depth)
+        found[index] = (mainloop.operand_box(layout, index), *shape)
+
+    for a, depth in zip(program.a, arguments.depths, strict=True):
+        multiplied(a, arguments.rows, depth)
+    buffer = len(program.operands)
+    for part, width in zip(program.parts, arguments.widths, strict=True):
+        for accumulator in part.b:
+            for b, depth in zip(accumulator, arguments.depths, strict=True):
+                multiplied(b, width, depth)
+        for index in layout.loads(part):
+            operand = program.operands[index]
+            columns = width if operand.width == part.width else operand.width
+            found[index] = (Box(WARP_ROWS, step, operand.dtype, "load"), arguments.rows, columns)
+        for output in part.outputs:
+            if output.sink == "store":
+                found[buffer] = (Box(WARP_ROWS, step, output.dtype, "store"), arguments.rows, width)
+            buffer += 1
+    return found
+
+
+def _run(context: Context) -> None:
+    _set_up(context)
+    heavy = context.tiling.rows * context.tiling.width > 128 * 128
+
+    def producer() -> None:
+        cute.arch.setmaxregister_decrease(24 if heavy else 40)
+        with dsl.when(context.warp == 0):
+            mainloop.produce(context)
+            cute.arch.griddepcontrol_launch_dependents()
+
+    def consumer() -> None:
+        cute.arch.setmaxregister_increase(240 if heavy else 232)
+        (_take_turns if context.tiling.pingpong else _cooperate)(context)
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    dsl.either(context.warpgroup == 2, producer, consumer)
+
+
+def _set_up(context: Context) -> None:
+    """Makes the barriers, while the kernel before this one may still be running, and then waits for it."""
+    layout = context.layout
+    with dsl.when(context.warpgroup == 0):
+        with dsl.when(context.thread < layout.stages):
+            cute.arch.mbarrier_init(dsl.barrier_at(context.full(context.thread)), 1)
+            readers = WARPS * layout.workers * layout.cluster
+            cute.arch.mbarrier_init(dsl.barrier_at(context.empty(context.thread)), readers)
+        with dsl.loop(context.thread, layout.step_barriers, 128) as index:
+            cute.arch.mbarrier_init(dsl.barrier_at(context.step_barrier(index)), 1)
+        cute.arch.mbarrier_init_fence()
+    with dsl.when((context.warpgroup == 2) & (context.warp == 0)):
+        for copier in context.copiers.values():
+            cute.nvgpu.cpasync.prefetch_descriptor(copier.atom)
+    if layout.cluster > 1:
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+    cute.arch.sync_threads()
+    cute.arch.griddepcontrol_wait()
+
+
+def _take_turns(context: Context) -> None:
+    """Ping-pong: while one warpgroup multiplies, the other runs its epilogue. Each holds a turn for either."""
+    me = context.warpgroup
+
+    def wait(turn: int) -> None:
+        cute.arch.barrier(barrier_id=turn + me, number_of_threads=256)
+
+    def hand_over(turn: int) -> None:
+        cute.arch.barrier_arrive(barrier_id=turn + 1 - me, number_of_threads=256)
+
+    with dsl.when(me == 1):
+        hand_over(_MULTIPLY_TURN)
+        hand_over(_EPILOGUE_TURN)
+    with dsl.loop(me, context.turns, 2) as turn:
+        tile = context.tile(turn)
+        _fetch_vectors(context, tile)
+        multiplier = mainloop.Multiplier(context, turn)
+        wait(_MULTIPLY_TURN)
+        multiplier.issue()
+        hand_over(_MULTIPLY_TURN)
+        accumulator = multiplier.finish()
+        cute.arch.cp_async_wait_group(0)
+        wait(_EPILOGUE_TURN)
+
+        def epilogue(part: Epilogue) -> None:
+            part.fetch_tiles()
+            part.run(accumulator)
+
+        _with_epilogue(context, tile, epilogue)
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        hand_over(_EPILOGUE_TURN)
+
+
+def _cooperate(context: Context) -> None:
+    """Both warpgroups multiply halves of one tile, which shares B. The first tile loads wait behind the mainloop."""
+    with dsl.loop(0, context.turns) as turn:
+        tile = context.tile(turn)
+        _fetch_vectors(context, tile)
+        _with_epilogue(context, tile, Epilogue.fetch_tiles)
+        multiplier = mainloop.Multiplier(context, turn)
+        multiplier.issue()
+        accumulator = multiplier.finish()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        if context.layout.vector_bytes:
+            cute.arch.cp_async_wait_group(0)
+            _meet(context)
+        _with_epilogue(context, tile, lambda part: part.run(accumulator))
+
+
+def _fetch_vectors(context: Context, tile: Tile) -> None:
+    if context.layout.vector_bytes:
+        _meet(context)  # The last tile's vectors have been read.
+        _with_epilogue(context, tile, Epilogue.fetch_vectors)
+        cute.arch.cp_async_commit_group()
+
+
+def _meet(context: Context) -> None:
+    cute.arch.barrier(barrier_id=_WARPGROUP + context.warpgroup, number_of_threads=128)
+
+
+def _with_epilogue(context: Context, tile: Tile, body: Callable[[Epilogue], None]) -> None:
+    context.in_part(tile, lambda part, index: body(Epilogue(context, tile, part, index)))

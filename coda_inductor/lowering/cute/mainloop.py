@@ -1,0 +1,140 @@
+"""The GEMM: one warp feeds a ring of shared-memory stages, and two warpgroups multiply from it."""
+
+from typing import Any
+
+from cutlass import Float32, cute
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+
+from coda_inductor.lowering.cute import dsl
+from coda_inductor.lowering.cute.context import Context, divide
+from coda_inductor.lowering.cute.copies import Box
+from coda_inductor.lowering.cute.tiling import K_BYTES, MMA_ROWS, TILE_K, Layout
+
+_MMA_K = 16
+
+
+def operand_box(layout: Layout, index: int) -> Box:
+    """What one copy brings of an A or B operand. Two multiprocessors that share a tile each fetch half, for both."""
+    operand = layout.program.operands[index]
+    is_a = operand.role == "a"
+    extent, sharers = (layout.rows, layout.tiling.cluster_n) if is_a else (layout.columns, layout.tiling.cluster_m)
+    direction = "multicast" if sharers > 1 else "load"
+    if operand.transposed:
+        return Box(TILE_K // sharers, 32 if extent % 64 else 64, operand.dtype, direction)
+    return Box(extent // sharers, TILE_K, operand.dtype, direction)
+
+
+def produce(context: Context) -> None:
+    """Loads every stage of every tile of this multiprocessor, in the order that the warpgroups take them."""
+    layout, program = context.layout, context.program
+    per_tile = sum(context.k_tiles)
+    with dsl.loop(0, context.turns) as turn:
+        tile = context.tile(turn)
+
+        def load_part(part: int, index: Any) -> None:
+            done = turn * per_tile
+            for term, (a, k_tiles) in enumerate(zip(program.a, context.k_tiles, strict=True)):
+                with dsl.loop(0, k_tiles) as k:
+                    stage = _acquire(context, done + k)
+                    with cute.arch.elect_one():
+                        cute.arch.mbarrier_arrive_and_expect_tx(dsl.barrier_at(context.full(stage)), layout.stage_bytes)
+                    _load(context, a, stage, stage * (layout.rows * K_BYTES), tile.m, layout.rows, k)
+                    for j, b in enumerate(program.parts[part].b):
+                        offset = layout.b_ring + (stage * context.tiling.width + j * layout.columns) * K_BYTES
+                        _load(context, b[term], stage, offset, index, layout.columns, k)
+                done += k_tiles
+
+        context.in_part(tile, load_part)
+    if layout.cluster > 1:  # The neighbour releases stages in our shared memory, which must outlive that.
+        with dsl.loop(0, layout.stages) as k:
+            _acquire(context, context.turns * per_tile + k)
+
+
+def _acquire(context: Context, count: Any) -> Any:
+    lap, stage = divide(count, context.layout.stages)
+    cute.arch.mbarrier_wait(dsl.barrier_at(context.empty(stage)), (lap & 1) ^ 1)
+    return stage
+
+
+def _load(context: Context, operand: int, stage: Any, offset: Any, index: Any, extent: int, k: Any) -> None:
+    copier = context.copiers[operand]
+    share = context.rank * copier.box.rows if copier.box.direction == "multicast" else 0
+    address = context.shared + offset + share * copier.box.row_bytes
+    if not context.program.operands[operand].transposed:
+        copier.load(address, index * extent + share, k * TILE_K, context.full(stage))
+        return
+    for start in range(0, extent, copier.box.columns):
+        copier.load(address + start * K_BYTES, k * TILE_K + share, index * extent + start, context.full(stage))
+
+
+class Multiplier:
+    """One warpgroup's product for one tile, in three steps, between which ping-pong passes the turn."""
+
+    def __init__(self, context: Context, turn: Any) -> None:
+        self.context = context
+        program, tiling = context.program, context.tiling
+        self._a, self._b = program.a[0], program.parts[0].b[0][0]
+        majors = (
+            OperandMajorMode.MN if program.operands[i].transposed else OperandMajorMode.K for i in (self._a, self._b)
+        )
+        self._dtype = dsl.DTYPES[program.operands[self._a].dtype]
+        shape = (MMA_ROWS, tiling.width, _MMA_K)
+        self._operation = warpgroup.MmaF16BF16Op(self._dtype, Float32, shape, warpgroup.OperandSource.SMEM, *majors)
+        shape = self._mma(False).partition_shape_C((tiling.rows, tiling.width))
+        self._accumulator = cute.make_rmem_tensor(shape, Float32)
+        self._start = turn * sum(context.k_tiles)
+        self._stop = self._start + sum(context.k_tiles)
+
+    def issue(self) -> None:
+        """Starts every multiplication. Those of the last stage are still running afterwards."""
+        self._multiply(self._start, first=True)
+        with dsl.loop(self._start + 1, self._stop) as count:
+            self._multiply(count, first=False)
+            warpgroup.wait_group(1)
+            self._release(count - 1)
+
+    def finish(self) -> Any:
+        """The accumulator's registers: for each 64 rows, for each 8 columns, two rows of two columns."""
+        warpgroup.wait_group(0)
+        self._release(self._stop - 1)
+        return self._accumulator
+
+    def _mma(self, accumulate: bool) -> Any:
+        mma = cute.make_tiled_mma(cute.make_mma_atom(self._operation))
+        mma.set(warpgroup.Field.ACCUMULATE, accumulate)
+        return mma
+
+    def _multiply(self, count: Any, first: bool) -> None:
+        context, layout, tiling = self.context, self.context.layout, self.context.tiling
+        lap, stage = divide(count, layout.stages)
+        own_rows = 0 if tiling.pingpong else context.warpgroup * tiling.rows
+        a = self._staged(self._a, (stage * layout.rows + own_rows) * K_BYTES, tiling.rows)
+        b = self._staged(self._b, layout.b_ring + stage * (tiling.width * K_BYTES), tiling.width)
+        mma = self._mma(True)
+        a, b = (
+            mma.make_fragment_A(mma.get_slice(0).partition_A(a)),
+            mma.make_fragment_B(mma.get_slice(0).partition_B(b)),
+        )
+        cute.arch.mbarrier_wait(dsl.barrier_at(context.full(stage)), lap & 1)
+        warpgroup.fence()
+        for k in range(TILE_K // _MMA_K):
+            step = self._mma(False) if first and k == 0 else mma
+            cute.gemm(step, self._accumulator, a[None, None, k], b[None, None, k], self._accumulator)
+        warpgroup.commit_group()
+
+    def _staged(self, operand: int, offset: Any, extent: int) -> Any:
+        box = self.context.copiers[operand].box
+        if self.context.program.operands[operand].transposed:
+            shape, stride = ((box.columns, extent // box.columns), TILE_K), ((1, box.columns * TILE_K), box.columns)
+            layout = cute.make_layout(shape, stride=stride)
+        else:
+            layout = cute.make_layout((extent, TILE_K), stride=(TILE_K, 1))
+        pointer = dsl.shared(self.context.shared + offset, self._dtype, 1024)
+        return cute.make_tensor(cute.recast_ptr(pointer, box.swizzle), layout)
+
+    def _release(self, count: Any) -> None:
+        """Tells each producer that writes to a stage that this warp has read it."""
+        context = self.context
+        barrier = dsl.barrier_at(context.empty(divide(count, context.layout.stages)[1]))
+        with dsl.when(context.lane < context.layout.cluster):
+            cute.arch.mbarrier_arrive(barrier, context.lane if context.layout.cluster > 1 else None)

@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from coda_inductor.findings import Refusal
+from coda_inductor.lowering.choice import family
+from coda_inductor.lowering.cute.tiling import Layout, Tiling
+from tests.kernels import cases
+
+pytest.importorskip("cutlass")
+cute = family("cute")
+
+BY_NAME = {case.name: case for case in cases.CASES}
+MISALIGNED = [BY_NAME["residual-misaligned"], BY_NAME["rope-misaligned"]]
+MANY_TILES = [
+    cases.Case("residual", lambda d: cases.residual(d, 1480, 328), 9001),
+    cases.Case("rope", lambda d: cases.rope(d, cases.Pairing(32, 64, 64), 200, (13, 3)), 9001),
+    cases.Case("gated", lambda d: cases.gated(d, 840, 72), 9001),
+    cases.Case("norm-backward", lambda d: cases.norm_backward(d, 1480, (264, 72)), 9001),
+]
+SCHEDULES = [
+    Tiling(128, 192, 1, 2, 1),
+    Tiling(192, 128, 1, 1, 2, load_slots=3, store_slots=1, group=3),
+    Tiling(64, 256, 0, 2, 1, step=16),
+    Tiling(128, 128, 0, 1, 2),
+    Tiling(64, 128, 1, 1, 1, step=64),
+]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("case", cases.ALIGNED + MISALIGNED, ids=str)
+def test_agrees_with_the_reference(case):
+    program, operands = case.build("cuda")
+    cases.check(program, operands, cute.plan(program, case.rows, 90))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("tiling", SCHEDULES, ids=lambda tiling: "-".join(map(str, tiling)))
+@pytest.mark.parametrize("case", MANY_TILES, ids=str)
+def test_every_schedule_is_right_and_repeats_bit_for_bit(case, tiling):
+    program, operands = case.build("cuda")
+    plan = Layout(program, tiling).plan()
+    first, second = (cases.check(program, operands, plan) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("plain-odd", "kernel-alignment"),
+        ("head-odd", "kernel-alignment"),
+        ("plain-fp32", "kernel-dtype"),
+        ("three-accumulators", "kernel-program"),
+        ("norm-pass-square", "kernel-program"),
+    ],
+)
+def test_refuses_what_it_cannot_take(name, code):
+    program, _ = BY_NAME[name].build("meta")
+    with pytest.raises(Refusal) as refusal:
+        cute.plan(program, None, 90)
+    assert refusal.value.code.name == code

@@ -49,7 +49,7 @@ def build(program: Program, tiling: Tiling, aligned: Aligned, capability: int) -
     hints = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in divisors.items()}
     source = ASTSource(load(kernel.write(program, tiling)), types, attrs=hints)
     for stages in range(tiling.stages, 0, -1):
-        options = {"num_warps": tiling.warps, "num_stages": stages}
+        options = {"num_warps": tiling.warps, "num_stages": stages, "enable_fp_fusion": True}
         compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
         if compiled.metadata.shared <= shared_bytes(capability):
             break

@@ -1,0 +1,10 @@
+"""Sets up a virtual environment, and runs ruff on everything and mypy on the package."""
+
+import environment
+
+options = environment.parser(__doc__)
+options.set_defaults(stack="floor")
+python = environment.prepare(options.parse_args().stack, "lint")
+environment.run(python, "-m", "ruff", "check")
+environment.run(python, "-m", "ruff", "format", "--check")
+environment.run(python, "-m", "mypy")

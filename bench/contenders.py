@@ -1,0 +1,132 @@
+"""The ways to run a workload. Each gets its own modules around the same parameters."""
+
+import copy
+import json
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from bench.workloads import Workload
+from coda_inductor.findings import KINDS
+from coda_inductor.lowering import codes, op
+from coda_inductor.measure import Step
+
+# transformers builds no mask for an attention that has no mask function, and then passes is_causal and enable_gqa.
+_UNMASKED = "sdpa_without_mask"
+
+
+@dataclass(frozen=True)
+class Contender:
+    backend: str | None = None
+    unmasked: bool = False
+    """The dense mask and the repeat of K and V are removed by hand."""
+    liger: bool = False
+    kernels: str = "auto"
+    disabled: tuple[str, ...] = ()
+
+    def unsuited(self, workload: Workload, device: torch.device) -> str | None:
+        if self.unmasked and not workload.is_causal:
+            return "this batch needs its mask"
+        if (self.liger or self.kernels == "triton") and device.type != "cuda":
+            return "needs a GPU"
+        return None
+
+    def prepare(self, workload: Workload, model: Any, inputs: dict[str, Any], dump: Path | None) -> Step:
+        model = copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
+        base = model.get_base_model() if workload.lora else model
+        if workload.checkpointing:
+            base.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.unmasked:
+            AttentionInterface.register(_UNMASKED, sdpa_attention_forward)
+            base.set_attn_implementation(_UNMASKED)
+            assert base.config._attn_implementation == _UNMASKED
+        patches = _apply_liger(base) if self.liger else nullcontext
+        if self.backend:
+            options: dict[str, Any] | None = None
+            if self.backend == "coda":
+                options = {"coda.kernels": self.kernels, "coda.disable": ",".join(self.disabled)}
+                options |= {"coda.dump": str(dump)} if dump else {}
+            model = torch.compile(model, backend=self.backend, dynamic=False, options=options)
+
+        def step() -> torch.Tensor:
+            with patches():
+                return workload.step(model, inputs)
+
+        return step
+
+    def audit(self, workload: Workload, device: torch.device, dump: Path, ran: Counter[str]) -> tuple[str, list[str]]:
+        """What the dump says was fused, and every way in which that, or the families that `ran`, is not as expected."""
+        graphs = json.loads((dump / "report.json").read_text())["graphs"]
+        fused = Counter(site["kind"] for graph in graphs for site in graph["fused"])
+        declined = Counter((site["kind"], site["code"]) for graph in graphs for site in graph["declined"])
+        kernels = {site["kernel"] for graph in graphs for site in graph["fused"]} - {"torch"}
+        problems = [f"{kind} is disabled but fused" for kind in self.disabled if fused[kind]]
+        for kind, count in _expected(workload).items():
+            if kind not in self.disabled and fused[kind] + declined[kind, codes.SLOWER.name] < count:
+                problems.append(f"{fused[kind]} {kind} fused, not {count}")
+        hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+        family = "reference" if device.type != "cuda" else "cute" if hopper and self.kernels == "auto" else "triton"
+        if kernels - {family, "auto"} - ({"triton"} if family == "cute" else set()):
+            problems.append(f"the report names {sorted(kernels)}, not {family}")
+        if kernels and family != "reference" and (not ran[family] or (family == "triton" and ran["cute"])):
+            problems.append(f"the launches were {dict(ran)}, not on {family}")
+        parts = (
+            ", ".join(f"{count} {kind}" for kind, count in fused.items()) or "nothing",
+            f"kernels: {', '.join(sorted(kernels))}" if kernels else "",
+            "launches: " + ", ".join(f"{count} {name}" for name, count in ran.items()) if ran else "",
+            *(f"declined {count} {kind} [{code}]" for (kind, code), count in declined.items()),
+        )
+        return f"{len(graphs)} graph(s) fused " + "; ".join(filter(None, parts)), problems
+
+
+def launches() -> Counter[str]:
+    """How many kernels of each family this process has launched."""
+    return sum((Counter({kernel.plan.family: kernel.launches}) for kernel in op.kernels.values()), Counter())
+
+
+def _expected(workload: Workload) -> dict[str, int]:
+    """The fewest sites of each kind that must fuse."""
+    config = workload.config()
+    layers = config.num_hidden_layers
+    counts = {"mask": layers, "gated": layers, "loss": int(workload.training)}
+    if config.model_type == "llama":
+        counts["rope"] = layers
+        if not workload.lora:
+            counts |= {"rmsnorm": 2 * layers + workload.training, "residual": 2 * layers}
+    return counts
+
+
+def _apply_liger(model: Any) -> Callable[[], AbstractContextManager[Any]]:
+    """Patch this instance. Liger also rebinds globals of the model's module: those hold only in the given context."""
+    import liger_kernel.transformers as liger
+
+    namespace = vars(sys.modules[type(model).__module__])
+    before = dict(namespace)
+    try:
+        getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
+        rebound = {name: value for name, value in namespace.items() if value is not before.get(name)}
+    finally:
+        namespace.update(before)
+    return lambda: mock.patch.multiple(sys.modules[type(model).__module__], **rebound)
+
+
+CONTENDERS = {
+    "eager": Contender(),
+    "inductor": Contender("inductor"),
+    "tuned": Contender("inductor", unmasked=True),
+    "liger": Contender(liger=True),
+    "coda": Contender("coda"),
+    "coda-tuned": Contender("coda", unmasked=True),
+    "coda-mask-only": Contender("coda", disabled=tuple(kind for kind in KINDS if kind != "mask")),
+    "coda-no-mask": Contender("coda", disabled=("mask",)),
+    "coda-triton": Contender("coda", kernels="triton"),
+}

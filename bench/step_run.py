@@ -1,0 +1,168 @@
+"""One workload in one process: each contender's first step, the checks, and then the interleaved timing."""
+
+import fcntl
+import gc
+import sys
+import time
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._dynamo.callback import callback_handler
+from torch._dynamo.utils import counters
+
+from bench import step_profile
+from bench.contenders import CONTENDERS, launches
+from bench.workloads import Workload
+from coda_inductor.measure import Bench, Outcome, Step, agreement
+
+Row = dict[str, Any]
+
+
+class Turns:
+    """Lets processes compile side by side, while one at a time runs on the GPU and none compiles during a timing."""
+
+    def __init__(self, directory: Path | None) -> None:
+        self.shared = directory is not None
+        self.waited = 0.0
+        self._files = {name: (directory / name).open("w") for name in ("gpu", "host")} if directory else {}
+        self._lock("host", fcntl.LOCK_SH)
+
+    def _lock(self, name: str, how: int) -> None:
+        if self.shared:
+            start = time.perf_counter()
+            fcntl.flock(self._files[name], how)
+            self.waited += time.perf_counter() - start
+
+    @contextmanager
+    def gpu(self, *, once_compiled: bool = False) -> Iterator[None]:
+        graphs = _graphs()
+
+        def take(*_: object) -> None:
+            if not once_compiled or _graphs() > graphs:
+                self._lock("gpu", fcntl.LOCK_EX)
+
+        take()
+        callback_handler.register_end_callback(take)
+        try:
+            yield
+        finally:
+            callback_handler.remove_end_callback(take)
+            if self.shared:
+                gc.collect()
+                torch.cuda.empty_cache()
+            self._lock("gpu", fcntl.LOCK_UN)
+
+    @contextmanager
+    def machine(self) -> Iterator[None]:
+        self._lock("host", fcntl.LOCK_UN)
+        self._lock("host", fcntl.LOCK_EX)
+        with self.gpu():
+            yield
+        self._lock("host", fcntl.LOCK_UN)
+
+
+def configure(*, compile_backward_early: bool) -> None:
+    """Settings for every contender alike. An early backward is the same code, compiled before any memory is taken."""
+    dynamo = torch._dynamo.config
+    dynamo.recompile_limit = max(dynamo.recompile_limit, 4 * len(CONTENDERS))
+    if hasattr(dynamo, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    torch._functorch.config.force_non_lazy_backward_lowering = compile_backward_early
+
+
+def run(
+    name: str,
+    workload: Workload,
+    contenders: list[str],
+    device: torch.device,
+    *,
+    rounds: int,
+    profile: bool,
+    dumps: Path | None,
+    turns: Turns,
+) -> dict[str, Any]:
+    """The first contender that runs is the reference. With no `rounds`, only first steps are run."""
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+    with turns.gpu():
+        model, inputs = workload.build(device), workload.inputs(device)
+    bench = Bench(model)
+    rows: dict[str, Row] = {contender: {"problems": []} for contender in contenders}
+    steps: dict[str, Step] = {}
+    reference: tuple[str, Outcome] | None = None
+
+    def fail(contender: str, error: Exception) -> None:
+        print(f"{name}: {contender} failed", *traceback.format_exception(error), sep="\n", file=sys.stderr, flush=True)
+        rows[contender]["problems"].append(f"{type(error).__name__}: {error}".splitlines()[0][:300])
+
+    for label, row in rows.items():
+        contender = CONTENDERS[label]
+        if reason := contender.unsuited(workload, device):
+            row["skipped"] = reason
+            continue
+        dump = dumps / name / label if dumps and contender.backend == "coda" else None
+        try:
+            if dump:
+                (dump / "report.json").unlink(missing_ok=True)
+            step = contender.prepare(workload, model, inputs, dump)
+            launched, caches = launches(), Counter(counters["aot_autograd"])
+            turns.waited = 0.0
+            with turns.gpu(once_compiled=contender.backend is not None):
+                waited_before = turns.waited
+                seconds, outcome = bench.first_step(step)
+                row["first_step_s"] = seconds - (turns.waited - waited_before)
+                row["caches"] = _cache_state(Counter(counters["aot_autograd"]) - caches) if contender.backend else ""
+                if reference is not None:
+                    found = agreement(outcome, reference[1], workload.compute_dtype(device))
+                    row["agreement"] = asdict(found) | {"reference": reference[0]}
+                    if not found.holds:
+                        row["problems"].append(f"DISAGREES with {reference[0]}: {found}")
+                elif len(rows) > 1:
+                    reference = label, outcome.to("cpu")
+                del outcome
+            steps[label] = step
+            if dump:
+                row["fused"], problems = contender.audit(workload, device, dump, launches() - launched)
+                row["problems"] += problems
+            print(f"{name}: {label} ran its first step in {row['first_step_s']:.1f} s", *row["problems"], flush=True)
+        except Exception as error:
+            fail(label, error)
+
+    notes = ["first steps shared the host with other processes"] if turns.shared else []
+    if rounds:
+        with turns.machine():
+            graphs, retries = _graphs(), _allocator_retries(device)
+            for label, timing in bench.interleaved(steps, rounds, on_error=fail).items():
+                rows[label] |= {"median_ms": timing.median, "spread_ms": timing.spread} | asdict(timing)
+            if _graphs() > graphs:
+                notes.append(f"{_graphs() - graphs} graph(s) were compiled after the first steps")
+            if retried := _allocator_retries(device) - retries:
+                notes.append(f"the allocator emptied its cache {retried} time(s): time fewer contenders together")
+            for label in (label for label in steps if profile and "median_ms" in rows[label]):
+                try:
+                    rows[label]["kernels"] = step_profile.kernel_times(bench, steps[label])
+                except Exception as error:
+                    fail(label, error)
+    return {"description": workload.describe(), "notes": notes, "contenders": rows}
+
+
+def _graphs() -> int:
+    return counters["stats"]["unique_graphs"]
+
+
+def _allocator_retries(device: torch.device) -> int:
+    return torch.cuda.memory_stats(device)["num_alloc_retries"] if device.type == "cuda" else 0
+
+
+def _cache_state(events: Counter[str]) -> str:
+    """After a miss the graph is compiled afresh, but its kernels may well be cached: that is neither warm nor cold."""
+    if events["autograd_cache_bypass"]:
+        return "uncacheable"
+    return "warm" if events["autograd_cache_hit"] and not events["autograd_cache_miss"] else "graph miss"

@@ -1,0 +1,203 @@
+"""The models and batches of the whole-step benchmark. Weights are random, and nothing is downloaded."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+
+MODELS: dict[str, dict[str, Any]] = {
+    "Llama-3.2-1B": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500000.0,
+            "factor": 32.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    },
+    "Llama-3-8B": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": False,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
+    },
+    "Qwen3-1.7B": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 40960,
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+    },
+    "Gemma-2-2B": {
+        "model_type": "gemma2",
+        "vocab_size": 256000,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "final_logit_softcapping": 30.0,
+        "attn_logit_softcapping": None,  # The checkpoint's is 50, which `sdpa` attention cannot apply.
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    },
+    "tiny Llama": {
+        "model_type": "llama",
+        "vocab_size": 128,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "tie_word_embeddings": True,
+    },
+}
+
+_LORA_RANK = 16
+_DOCUMENTS_PER_ROW = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One step with `use_cache=False`: forward and backward with no optimizer, or a prefill of the last logits."""
+
+    model: str
+    rows: int
+    length: int
+    layers: int | None = None
+    batch: Literal["plain", "ones", "padded", "packed"] = "plain"
+    training: bool = True
+    checkpointing: bool = False
+    autocast: bool = False
+    """The trained parameters are fp32, and the step runs under bf16 autocast."""
+    lora: bool = False
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether dropping the mask for `is_causal` leaves the result the same."""
+        return self.batch in ("plain", "ones") and self.length <= MODELS[self.model].get("sliding_window", self.length)
+
+    def describe(self) -> str:
+        notes = [name for name in ("checkpointing", "autocast", "lora") if getattr(self, name)]
+        notes += [] if self.batch == "plain" else [f"{self.batch} batch"]
+        size = f"{self.config().num_hidden_layers} layers, {self.rows} x {self.length} tokens"
+        return ", ".join([self.model, size, "training" if self.training else "prefill", *notes])
+
+    def config(self) -> PreTrainedConfig:
+        overrides: dict[str, Any] = {"num_hidden_layers": self.layers} if self.layers else {}
+        return AutoConfig.for_model(**MODELS[self.model] | overrides, use_cache=False)
+
+    def compute_dtype(self, device: torch.device) -> torch.dtype:
+        return torch.bfloat16 if device.type == "cuda" or self.autocast else torch.float32
+
+    def build(self, device: torch.device) -> torch.nn.Module:
+        torch.manual_seed(0)
+        dtype = torch.float32 if self.autocast and not self.lora else self.compute_dtype(device)
+        with device:
+            model = AutoModelForCausalLM.from_config(self.config(), dtype=dtype, attn_implementation="sdpa")
+        if self.lora:
+            from peft import LoraConfig, get_peft_model
+
+            adapters = LoraConfig(r=_LORA_RANK, lora_alpha=_LORA_RANK, target_modules="all-linear")
+            model = get_peft_model(model, adapters, autocast_adapter_dtype=self.autocast)
+            # With the usual zeros for B, every A would have a zero gradient, and nothing to disagree about.
+            for name, parameter in model.named_parameters():
+                if "lora_B" in name:
+                    torch.nn.init.normal_(parameter, std=0.02)
+        return model.train(self.training)
+
+    def inputs(self, device: torch.device) -> dict[str, Any]:
+        generator = torch.Generator().manual_seed(0)
+        ids = torch.randint(1, MODELS[self.model]["vocab_size"], (self.rows, self.length), generator=generator)
+        position = torch.arange(self.length).expand_as(ids)
+        tensors: dict[str, Tensor] = {"input_ids": ids, "labels": ids.clone()}
+        if self.batch == "ones":
+            tensors["attention_mask"] = torch.ones_like(ids)
+        elif self.batch == "padded":
+            real = position < (torch.linspace(0.25, 1, self.rows) * self.length).round()[:, None]
+            tensors["attention_mask"] = real.long()
+            tensors["labels"][~real] = -100
+        elif self.batch == "packed":
+            starts = torch.rand(ids.shape, generator=generator) < _DOCUMENTS_PER_ROW / self.length
+            tensors["position_ids"] = position - (position * starts).cummax(1).values
+            tensors["labels"][starts] = -100
+        inputs: dict[str, Any] = {name: each.to(device) for name, each in tensors.items()} | {"use_cache": False}
+        if not self.training:
+            del inputs["labels"]
+            inputs["logits_to_keep"] = 1
+        return inputs
+
+    def step(self, model: torch.nn.Module, inputs: dict[str, Any]) -> Tensor:
+        """Only the loss outlives the forward, as in ``model(**inputs).loss.backward()``."""
+        with torch.autocast(inputs["input_ids"].device.type, torch.bfloat16, enabled=self.autocast):
+            if not self.training:
+                with torch.no_grad():
+                    return model(**inputs).logits
+            loss = model(**inputs).loss
+        loss.backward()
+        return loss.detach()
+
+    def rough_bytes(self) -> tuple[int, int]:
+        """The weights, and what an eager step needs beside them: enough to decide how many processes fit on a GPU."""
+        c = self.config()
+        attention = 2 * c.head_dim * (c.num_attention_heads + c.num_key_value_heads)
+        width = c.vocab_size * (2 - c.tie_word_embeddings) + c.num_hidden_layers * (attention + 3 * c.intermediate_size)
+        weights = c.hidden_size * width * (4 if self.autocast and not self.lora else 2)
+        layer = (40 if c.model_type == "gemma2" else 24) * c.hidden_size + 8 * c.intermediate_size
+        token = 12 * c.vocab_size + c.num_hidden_layers * layer if self.training else layer
+        return weights, weights + self.rows * self.length * token
+
+
+_1B = Workload("Llama-3.2-1B", 4, 4096)
+_TINY = Workload("tiny Llama", 2, 32)
+
+WORKLOADS = {
+    "1b": _1B,
+    "8b-8l": Workload("Llama-3-8B", 4, 2048, layers=8),
+    "1b-prefill": replace(_1B, training=False),
+    "1b-ones": replace(_1B, batch="ones"),
+    "1b-padded": replace(_1B, batch="padded"),
+    "1b-packed": replace(_1B, batch="packed"),
+    "1b-512": replace(_1B, rows=1, length=512),
+    "1b-checkpointing": replace(_1B, checkpointing=True),
+    "1b-autocast": replace(_1B, autocast=True),
+    "1b-lora": replace(_1B, lora=True),
+    "1b-lora-autocast": replace(_1B, lora=True, autocast=True),
+    "qwen3": Workload("Qwen3-1.7B", 4, 2048),
+    "gemma2": Workload("Gemma-2-2B", 2, 2048),
+}
+QUICK_WORKLOADS = {"tiny": _TINY, "tiny-padded": replace(_TINY, batch="padded")}

@@ -16,6 +16,7 @@ from coda_inductor.patterns.effects import is_hook
 from coda_inductor.patterns.spelling import describe
 from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import covers, dtype, is_tensor
+from coda_inductor.torch_private import is_plain_example
 
 Match = TypeVar("Match", covariant=True)
 
@@ -83,11 +84,9 @@ def _check_modes(survey: Survey, nodes: list[Node]) -> None:
 
 def _check_tensors(nodes: list[Node]) -> None:
     for value in map(example, filter(is_tensor, nodes)):
-        kind = type(value).__name__
-        if kind != "FakeTensor":
+        if not is_plain_example(value):
+            kind = type(value).__name__ if value.layout == torch.strided else f"tensor of layout {value.layout}"
             raise Refusal(codes.SUBCLASS, f"an operand is a {kind}")
-        if value.layout != torch.strided:
-            raise Refusal(codes.SUBCLASS, f"an operand has the layout {value.layout}")
 
 
 def _check_writes(survey: Survey, nodes: list[Node], inputs: list[Node], outputs: frozenset[Node]) -> None:

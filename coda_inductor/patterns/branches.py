@@ -36,6 +36,7 @@ def site(branch: Rope | Map | Loss) -> tuple[Kind, Source]:
 class Branches:
     def __init__(self, survey: Survey, norms: Norms, ledger: Ledger) -> None:
         self._survey, self._norms, self._ledger = survey, norms, ledger
+        self._in_norms = {node for norm in norms.values() for node in norm.region.nodes - norm.region.shared}
 
     def of(self, layers: Sequence[Found[Linear]]) -> list[Found[Branch]]:
         """Sound branches that hold each of `layers` once, whole or in pieces, in graph order."""
@@ -92,7 +93,7 @@ class Branches:
         return ropes
 
     def _maps(self, layers: Sequence[Found[Linear]], flaws: dict[Linear, Refusal]) -> list[Found[Branch]]:
-        found = find_maps(self._survey, layers) if layers else []
+        found = find_maps(self._survey, layers, self._in_norms) if layers else []
         return [one for one in found if self._ledger.wants(one.match.kind) and self._is_sound(one, flaws)]
 
     def _is_sound(self, found: Found[Map] | Found[Loss], flaws: dict[Linear, Refusal]) -> bool:

@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 from coda_inductor.graphs import example
 from coda_inductor.patterns.spelling import OPAQUE, Call, describe
 from coda_inductor.patterns.values import is_tensor
+from coda_inductor.torch_private import write_count
 
 
 class Mode(NamedTuple):
@@ -106,7 +107,7 @@ def _storage(node: Node) -> Any:
 
 def _was_written(node: Node) -> bool:
     value = example(node)
-    return not value.is_inference() and value._version > 0
+    return not value.is_inference() and write_count(value) > 0
 
 
 def _written(node: Node, call: Call) -> Iterable[Node]:

@@ -123,10 +123,11 @@ class Interpreter:
         if any(term.table for terms in heads.grid.items for term in terms):
             return None
         inner = _inner(shape(node)[len(heads.outer) :], is_complex=False)
+        operand, negations = self._survey.origin(operand, node, lambda table: self._survey[table].name == "neg")
         table, columns = self._tables.read(operand, node, heads.outer, inner)
 
         def times(terms: Sum, entry: int, sign: int = 1) -> Sum:
-            return tuple(Term(term.column, term.sign * sign, table, entry) for term in terms)
+            return tuple(Term(term.column, term.sign * sign * (-1) ** len(negations), table, entry) for term in terms)
 
         items = heads.grid.items
         if not dtype(x).is_complex:

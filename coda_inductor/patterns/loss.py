@@ -14,7 +14,7 @@ from coda_inductor.patterns.barriers import Found, at, region
 from coda_inductor.patterns.formulas import express, is_elementwise
 from coda_inductor.patterns.matches import CrossEntropy, Linear, Loss, RowStatistic
 from coda_inductor.patterns.survey import Survey
-from coda_inductor.patterns.values import dtype, equal, is_number, is_tensor, same_shape, scalar, shape
+from coda_inductor.patterns.values import dtype, equal, guard_same_shape, is_number, is_tensor, scalar, shape
 
 Selection = tuple[tuple[int, int | None, int | None], ...]
 _PATH_LENGTH = 12
@@ -191,7 +191,7 @@ def _picks(survey: Survey, node: Node, layout: Layout) -> bool:
     if call.name != "gather" or not _is_class_axis(call["dim"], call.input, layout):
         return False
     sizes = [1 if axis == layout.classes else size for axis, size in enumerate(shape(call.input))]
-    return dtype(call["index"]) == torch.int64 and same_shape(shape(call["index"]), sizes)
+    return dtype(call["index"]) == torch.int64 and guard_same_shape(shape(call["index"]), sizes)
 
 
 def _cross_entropy(survey: Survey, node: Node, layout: Layout) -> CrossEntropy:

@@ -1,7 +1,7 @@
 """Elementwise functions of one linear layer (an activation) or of two that read the same rows (a gate)."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from torch.fx import Node
@@ -16,13 +16,13 @@ from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import dtype
 
 
-def find_maps(survey: Survey, layers: Sequence[Found[Linear]]) -> list[Found[Map]]:
+def find_maps(survey: Survey, layers: Sequence[Found[Linear]], excluded: Container[Node]) -> list[Found[Map]]:
     """The largest function that each of `layers` enters. They have one dtype, and read the same rows."""
     by_output = {layer.match.output: layer for layer in layers}
     sources = {output: frozenset([output]) for output in by_output}
 
     def accept(node: Node) -> bool:
-        if not is_elementwise(survey, node, sources):
+        if node in excluded or not is_elementwise(survey, node, sources):
             return False
         read = frozenset().union(*(sources[operand] for operand in survey.operands(node)))
         if len(read) <= 2:

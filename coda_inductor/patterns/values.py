@@ -8,6 +8,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from coda_inductor.graphs import example
+from coda_inductor.torch_private import number_hint
 
 Size = int | torch.SymInt
 
@@ -31,6 +32,14 @@ def equal(a: Size, b: Size) -> bool:
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(equal, a, b))
+
+
+def guard_same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    """Whether two shapes are equal in this call. If so, Dynamo compiles again for a call in which they are not."""
+    pairs = [(x, y) for x, y in zip(a, b, strict=True) if not equal(x, y)]
+    if not all(number_hint(x) is not None and number_hint(x) == number_hint(y) for x, y in pairs):
+        return False
+    return all(bool(x == y) for x, y in pairs)
 
 
 def same_width(a: Node, b: Node) -> bool:

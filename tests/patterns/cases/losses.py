@@ -1,0 +1,185 @@
+import torch
+import torch.nn.functional as F
+from patterns.cases.base import case, rms
+
+
+def flat_loss(logits, labels, **options):
+    return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1), **options)
+
+
+def head(t):
+    return F.linear(t.x, t.vocabulary)
+
+
+@case("rmsnorm loss")
+def with_logits_returned(t):
+    logits = F.linear(rms(t.x, t.gain), t.vocabulary)
+    return flat_loss(logits, t.labels), logits
+
+
+@case("rmsnorm", disabled="loss")
+def with_loss_disabled(t):
+    return with_logits_returned(t)
+
+
+@case("loss")
+def shifted_and_summed(t):
+    return flat_loss(head(t)[..., :-1, :].contiguous(), t.labels[:, 1:], reduction="sum", ignore_index=3) / 5
+
+
+@case("loss")
+def smoothed_for_each_token(t):
+    return flat_loss(head(t), t.labels, reduction="none", label_smoothing=0.1, ignore_index=2)
+
+
+@case("loss")
+def classes_moved_to_the_second_axis(t):
+    return F.cross_entropy(F.linear(t.x, t.w).transpose(1, 2), t.labels, reduction="none")
+
+
+@case(declined="loss:loss-axis")
+def classes_left_on_the_last_axis(t):
+    return F.cross_entropy(F.linear(t.x, t.w), t.labels)
+
+
+@case(declined="loss:loss-path")
+def rows_reordered(t):
+    return flat_loss(head(t).transpose(0, 1), t.labels)
+
+
+@case(declined="loss:loss-path")
+def every_other_token(t):
+    return flat_loss(head(t)[:, ::2], t.labels[:, ::2])
+
+
+@case(declined="loss:loss-path")
+def part_of_the_vocabulary(t):
+    return flat_loss(head(t)[..., :9], t.labels)
+
+
+@case(declined="loss:loss-path")
+def masked_vocabulary(t):
+    return flat_loss(head(t).masked_fill(torch.arange(11) > 8, -1e4), t.labels)
+
+
+@case(declined="loss:loss-options")
+def class_weights(t):
+    return flat_loss(F.linear(t.x, t.w), t.labels, weight=t.cos[0].abs())
+
+
+@case(declined="loss:loss-options")
+def soft_targets(t):
+    return F.cross_entropy(F.linear(t.x[0], t.w), t.cos.softmax(-1))
+
+
+@case("loss")
+def soft_cap(t):
+    logits = torch.tanh(head(t) / 2.0) * 2.0
+    return flat_loss(logits, t.labels), logits
+
+
+@case("loss")
+def temperature_after_the_returned_logits(t):
+    logits = head(t)
+    return flat_loss(logits / t.scale, t.labels), logits
+
+
+@case("loss")
+def temperature_in_place(t):
+    logits = head(t)
+    logits /= t.scale
+    return flat_loss(logits, t.labels)
+
+
+@case(declined="loss:in-place-write")
+def logits_edited_in_place(t):
+    logits = head(t)
+    scores = logits.view(-1, 11)
+    logits[..., 0] = 0
+    return F.cross_entropy(scores, t.labels.view(-1))
+
+
+@case("loss")
+def labels_built_in_place(t):
+    logits, labels = head(t), t.labels.clone()
+    labels[:, :2] = -100
+    return flat_loss(logits, labels)
+
+
+@case("loss", dtype=torch.bfloat16)
+def fp32_logits_returned(t):
+    logits = head(t).float()
+    return flat_loss(logits, t.labels), logits
+
+
+@case(declined="loss:narrowing-cast")
+def scores_rounded(t):
+    return flat_loss(head(t).float(), t.labels)
+
+
+@case(declined="loss:detached")
+def scores_detached(t):
+    logits = head(t)
+    return flat_loss(logits.detach(), t.labels), logits
+
+
+@case("loss")
+def z_loss(t):
+    logits = head(t)
+    return flat_loss(logits, t.labels) + 0.1 * torch.logsumexp(logits, dim=-1).square().mean()
+
+
+@case("loss")
+def z_loss_at_another_temperature(t):
+    logits = head(t)
+    return flat_loss(logits, t.labels) + (logits * 2).logsumexp(-1).mean() + logits.logsumexp(1).mean()
+
+
+@case("loss")
+def two_sets_of_labels(t):
+    logits = head(t)
+    return flat_loss(logits, t.labels) + flat_loss(logits, t.labels.flip(1))
+
+
+@case("loss")
+def negative_log_likelihood(t):
+    return F.nll_loss(F.log_softmax(head(t), dim=-1).view(-1, 11), t.labels.view(-1))
+
+
+@case("loss")
+def log_softmax_and_gather(t):
+    return (head(t)[:, :-1] / t.scale).log_softmax(-1).gather(2, t.labels[:, 1:, None]).squeeze(-1)
+
+
+@case("loss")
+def gather_minus_logsumexp(t):
+    scores = head(t) / t.scale
+    return torch.gather(scores, dim=-1, index=t.labels.unsqueeze(-1)) - scores.logsumexp(-1, keepdim=True)
+
+
+@case()
+def log_softmax_over_tokens(t):
+    return F.linear(t.x, t.w).log_softmax(1).gather(2, t.labels[..., None])
+
+
+@case()
+def gather_from_some_rows(t):
+    return head(t).log_softmax(-1).gather(2, t.labels[:, 1:, None])
+
+
+@case(declined="loss:second-reader")
+def log_probabilities_also_give_an_entropy(t):
+    normalised = head(t).log_softmax(-1)
+    return normalised.gather(2, t.labels[..., None]), normalised.exp().sum()
+
+
+@case(declined="loss:dependency-cycle")
+def labels_from_the_logits(t):
+    logits = head(t)
+    return flat_loss(logits, logits.argmin(-1))
+
+
+@case("loss", "rmsnorm:norm-readers-differ")
+def beside_a_value_head(t):
+    normed = rms(t.x, t.gain)
+    return flat_loss(F.linear(normed, t.vocabulary), t.labels), F.linear(normed, t.w)

@@ -1,0 +1,100 @@
+import torch
+import torch.nn.functional as F
+from patterns.cases.base import case, rms
+
+
+@case("residual rmsnorm")
+def before_a_norm(t):
+    h = F.linear(t.y, t.w, t.bias) + t.x
+    return h, F.linear(rms(h, t.gain), t.u)
+
+
+@case("residual rmsnorm")
+def before_a_norm_whose_gain_comes_later(t):
+    h = t.x + F.linear(t.y, t.w)
+    return F.linear(rms(h, t.gain + h.mean((0, 1))), t.u)
+
+
+@case("residual")
+def with_a_multiplier(t):
+    return t.x + F.linear(t.y, t.w) * t.scale
+
+
+@case("residual")
+def with_alpha_and_a_divisor(t):
+    return torch.sub(t.x, F.linear(t.y, t.w) / 4, alpha=3)
+
+
+@case()
+def alpha_on_the_stream(t):
+    return torch.add(F.linear(t.y, t.w), t.x, alpha=3)
+
+
+@case()
+def stream_subtracted(t):
+    return F.linear(t.y, t.w) - t.x
+
+
+@case()
+def broadcast_over_the_batch(t):
+    return F.linear(t.y, t.w) + t.x[0]
+
+
+@case()
+def layer_broadcast_over_the_batch(t):
+    return F.linear(t.y[:1], t.w) + t.x
+
+
+@case("residual")
+def of_the_layers_own_input(t):
+    return t.x + F.linear(t.x, t.w)
+
+
+@case("residual")
+def two_layers_in_one_sum(t):
+    return F.linear(t.x, t.w) + F.linear(t.y, t.u)
+
+
+@case("residual")
+def dropout_that_is_off(t):
+    return t.x + F.dropout(F.dropout(F.linear(t.y, t.w), 0.5, training=False), p=0.0)
+
+
+@case(declined="residual:active-dropout")
+def dropout_that_is_on(t):
+    return t.x + F.dropout(F.linear(t.y, t.w), 1.0)
+
+
+@case("residual")
+def accumulated_into_the_layers_result(t):
+    z = F.linear(t.y, t.w)
+    z += t.x
+    return z
+
+
+@case(declined="residual:in-place-write")
+def accumulated_into_the_stream(t):
+    h = t.x * 2
+    h += F.linear(t.y, t.w)
+    return h
+
+
+@case(declined="residual:second-reader")
+def layer_read_twice(t):
+    z = F.linear(t.y, t.w)
+    return t.x + z, z.sum()
+
+
+@case("residual", dtype=torch.bfloat16)
+def into_an_fp32_stream(t):
+    return t.x.float() + F.linear(t.y, t.w)
+
+
+@case(declined="residual:narrowing-cast")
+def into_a_coarser_stream(t):
+    return t.x.float() + F.linear(t.y, t.w).float()
+
+
+@case("rmsnorm")
+def of_a_layer_that_reads_a_norm(t):
+    return t.x + F.linear(rms(t.x, t.gain), t.w)

@@ -1,0 +1,201 @@
+import torch
+import torch.nn.functional as F
+from patterns.cases.base import case, heads, rms, rotate, rotate_half
+
+
+def queries(t):
+    return heads(F.linear(t.x, t.wq))
+
+
+def tokens_first(t):
+    return F.linear(t.x, t.wq).view(2, 8, 8, 8)
+
+
+def attention_inputs(t):
+    normed = rms(t.x, t.gain)
+    q, k, v = (heads(F.linear(normed, weight)) for weight in (t.wq, t.wk, t.wv))
+    cos, sin = t.batch_cos.unsqueeze(1), t.batch_sin.unsqueeze(1)
+    return rotate(q, cos, sin), rotate(k, cos, sin), v
+
+
+@case("rmsnorm rope")
+def halves(t):
+    return attention_inputs(t)
+
+
+@case("rmsnorm", disabled="rope")
+def halves_with_rope_disabled(t):
+    return attention_inputs(t)
+
+
+@case("rope", disabled="rmsnorm")
+def halves_with_rmsnorm_disabled(t):
+    return attention_inputs(t)
+
+
+@case("rope")
+def halves_from_narrow_tables(t):
+    first, second = tokens_first(t).chunk(2, -1)
+    cos, sin = t.cos[None, :, None, :4], t.sin[None, :, None, :4]
+    return torch.cat([first * cos + second * sin, first * (-sin) + second * cos], 3)
+
+
+@case("rope")
+def halves_from_slices_of_the_tables(t):
+    first, second = queries(t).split(4, -1)
+    low, high = first * t.cos[:, :4] - second * t.sin[:, :4], t.cos[:, 4:] * second + t.sin[:, 4:] * first
+    return torch.cat((low, high), dim=-1)
+
+
+@case("rope")
+def halves_by_rolling(t):
+    q = queries(t)
+    return q * t.cos + q.roll(4, -1) * t.sin
+
+
+@case("rope")
+def interleaved(t):
+    q = queries(t)
+    return q * t.cos + torch.stack((-q[..., 1::2], q[..., ::2]), -1).flatten(-2) * t.sin
+
+
+@case("rope")
+def interleaved_from_one_table_of_pairs(t):
+    q, table = tokens_first(t).reshape(2, 8, 8, 4, 2), t.pairs.view(1, 8, 1, 4, 2)
+    even = q[..., 0] * table[..., 0] - q[..., 1] * table[..., 1]
+    odd = q[..., 1] * table[..., 0] + q[..., 0] * table[..., 1]
+    return torch.stack([even, odd], -1).flatten(3).transpose(1, 2)
+
+
+@case("rope")
+def complex_numbers(t):
+    q = torch.view_as_complex(tokens_first(t).reshape(2, 8, 8, -1, 2))
+    return torch.view_as_real(q * torch.view_as_complex(t.pairs).view(1, 8, 1, 4)).flatten(3)
+
+
+@case("rope", dtype=torch.bfloat16)
+def complex_numbers_in_fp32(t):
+    q = torch.view_as_complex(queries(t).float().unflatten(-1, (4, 2)))
+    return torch.view_as_real(torch.view_as_complex(t.pairs.float()) * q).flatten(3).type_as(t.x)
+
+
+@case(declined="rope:rope-table")
+def conjugated_table(t):
+    q = torch.view_as_complex(queries(t).unflatten(-1, (4, 2)))
+    return torch.view_as_real(q * torch.view_as_complex(t.pairs).conj()).flatten(3)
+
+
+@case("rope")
+def partial(t):
+    q = queries(t)
+    return torch.cat((rotate(q[..., :4], t.cos[:, :4], t.sin[:, :4]), q[..., 4:]), -1)
+
+
+@case("rope")
+def result_viewed_as_contiguous(t):
+    return partial(t).view(16, 8, 8)
+
+
+@case(declined="rope:rope-layout")
+def partial_at_the_end_of_the_head(t):
+    q = queries(t)
+    return torch.cat((q[..., :4], rotate(q[..., 4:], t.cos[:, :4], t.sin[:, :4])), -1)
+
+
+@case(declined="rope:rope-layout")
+def partial_with_the_rest_negated(t):
+    q = queries(t)
+    return torch.cat((rotate(q[..., :4], t.cos[:, :4], t.sin[:, :4]), -q[..., 4:]), -1)
+
+
+@case(declined="rope:rope-layout")
+def uneven_halves(t):
+    q = queries(t)
+    return q * t.cos + torch.cat((-q[..., 3:], q[..., :3]), -1) * t.sin
+
+
+@case(declined="rope:rope-layout")
+def mirrored(t):
+    q = queries(t)
+    return q * t.cos + q.flip(-1) * t.sin
+
+
+@case()
+def halves_of_the_tokens(t):
+    q = queries(t)
+    return q * t.cos + torch.cat((-q[:, :, 4:], q[:, :, :4]), 2) * t.sin
+
+
+@case()
+def sum_with_alpha(t):
+    q = queries(t)
+    return torch.add(q * t.cos, rotate_half(q) * t.sin, alpha=2)
+
+
+@case()
+def partner_from_the_keys(t):
+    return queries(t) * t.cos + rotate_half(heads(F.linear(t.x, t.wk))) * t.sin
+
+
+@case(declined="rope:rope-table")
+def tables_along_the_heads(t):
+    return rotate(tokens_first(t), t.cos, t.sin)
+
+
+@case("rope")
+def tables_along_the_batch(t):
+    return rotate(queries(t), t.cos[:2, None, None], t.sin[:1])
+
+
+@case(declined="rope:rope-table-gradient")
+def learned_tables(t):
+    return rotate(queries(t), t.w, t.sin)
+
+
+@case("rope")
+def norm_of_each_head(t):
+    return rotate(rms(tokens_first(t), t.head_gain).transpose(1, 2), t.cos, t.sin)
+
+
+@case("rmsnorm rope")
+def norm_of_each_head_behind_a_norm(t):
+    q = heads(F.linear(rms(t.x, t.gain), t.wq, t.wide_gain))
+    return rotate(F.rms_norm(q, (8,), 1 + t.head_gain, t.eps), t.cos, t.sin)
+
+
+@case("rope")
+def layer_norm_of_each_head(t):
+    return rotate(F.layer_norm(queries(t), (8,), t.head_gain, t.shift), t.cos, t.sin)
+
+
+@case()
+def norm_on_one_side_only(t):
+    q = queries(t)
+    return rms(q, t.head_gain) * t.cos + rotate_half(q) * t.sin
+
+
+@case(declined="rope:rope-after-wide-norm rmsnorm:norm-feeds-no-linear")
+def norm_over_all_heads(t):
+    return rotate(heads(rms(F.linear(t.x, t.wq), t.wide_gain)), t.cos, t.sin)
+
+
+@case(declined="rope:intermediate-returned")
+def unrotated_queries_returned(t):
+    q = queries(t)
+    return rotate(q, t.cos, t.sin), q
+
+
+@case("rope", "rmsnorm:dependency-cycle")
+def table_computed_from_the_values(t):
+    normed = rms(t.x, t.gain)
+    v = F.linear(normed, t.w)
+    return rotate(heads(F.linear(normed, t.wq)), v.detach()[0], t.sin), v
+
+
+@case("rmsnorm rope")
+def table_computed_after_the_values_are_used(t):
+    normed = rms(t.x, t.gain)
+    v = F.linear(normed, t.w).cumsum(1)
+    with torch.no_grad():
+        cos = t.cos * 2
+    return rotate(heads(F.linear(normed, t.wq)), cos, t.sin), v

@@ -71,8 +71,7 @@ def configure(*, compile_backward_early: bool) -> None:
     """Settings for every contender alike. An early backward is the same code, compiled before any memory is taken."""
     dynamo = torch._dynamo.config
     dynamo.recompile_limit = max(dynamo.recompile_limit, 4 * len(CONTENDERS))
-    if hasattr(dynamo, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
-        dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     torch._functorch.config.force_non_lazy_backward_lowering = compile_backward_early
 
 

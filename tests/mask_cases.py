@@ -52,13 +52,13 @@ MASKS = {
     "window": (_window, "segments"),
     "window-packed": (lambda n: _window(n) & _documents(n), "segments"),
     "window-left-padded": (lambda n: _window(n) & _real(n, (0.3, 1, 0.7)).flip(-1), "segments"),
-    "window-right-padded": (lambda n: _window(n) & _real(n, (0.5, 1, 0.9)), "dense"),
+    "window-right-padded": (lambda n: _window(n) & _real(n, (0.5, 0.1, 0.9)), "segments+padding"),
     "bidirectional-padded": (lambda n: _real(n, (0.3, 1, 0.7)).expand(-1, -1, n, -1).clone(), "blocks"),
     "bidirectional-packed": (_documents, "blocks"),
     "holes": (_holes, "dense"),
     "holes-and-keyless-queries": (lambda n: _holes(n) & (torch.arange(n) > 1), "dense"),
     "prefix": (lambda n: _causal(n) | (torch.arange(n) < n // 2), "dense"),
-    "anti-causal": (lambda n: _causal(n).mT.contiguous(), "dense"),
+    "anti-causal": (lambda n: _causal(n).mT.contiguous(), "segments+padding"),
     "nothing": (lambda n: torch.zeros(BATCH, 1, n, n, dtype=torch.bool), "dense"),
 }
 

@@ -26,7 +26,7 @@ _EFFICIENT_LSE_MULTIPLE = 32
 
 
 class Segments(NamedTuple):
-    """Causal segments are aligned at their ends: the last query sees the last key."""
+    """Causality and the window count from a segment's end, where its last query stands at its last key."""
 
     query_bounds: Tensor
     key_bounds: Tensor
@@ -153,10 +153,13 @@ def segments_backward(
 def _flash_arguments(segments: Segments, scale: float) -> tuple[tuple[object, ...], dict[str, float]]:
     # Told that no segment has more than one query, the kernel assumes that each has exactly one, which a gap has not.
     most_queries = max(segments.most_queries, 2)
-    options = {"scale": scale}
+    most_keys, options = segments.most_keys, {"scale": scale}
     if segments.window:
-        options |= {"window_size_left": segments.window - 1, "window_size_right": 0}
-    return (segments.query_bounds, segments.key_bounds, most_queries, segments.most_keys, 0.0, segments.causal), options
+        # The kernel drops a side of the window that is not below the most keys, so claim enough of them.
+        ahead = 0 if segments.causal else most_queries
+        most_keys = max(most_keys, ahead + 1)
+        options |= {"window_size_left": segments.window - 1, "window_size_right": ahead}
+    return (segments.query_bounds, segments.key_bounds, most_queries, most_keys, 0.0, segments.causal), options
 
 
 def _one(tokens: Tensor) -> Tensor:
@@ -170,8 +173,8 @@ def _each(segments: Segments, dtype: torch.dtype) -> Iterator[tuple[slice, slice
         if query == query_end or key == key_end:
             continue
         mask = None
-        if segments.causal:
+        if segments.causal or segments.window:
             behind = torch.arange(query - query_end, 0)[:, None] - torch.arange(key - key_end, 0)
-            hidden = (behind < 0) | (behind >= (segments.window or math.inf))
+            hidden = ((behind < 0) & segments.causal) | (behind >= (segments.window or math.inf))
             mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -math.inf)
         yield slice(query, query_end), slice(key, key_end), mask

@@ -37,7 +37,7 @@ def _buffers(masks: Sequence[Tensor], spans: object, grids: Sequence[int], name:
         buffers += [
             torch.empty(HEADER_LENGTH, dtype=torch.int64, device=mask.device if name else "cpu"),
             mask.new_empty(most_bounds(batch, queries), dtype=torch.int32),
-            mask.new_empty(batch * queries, dtype=torch.int64),
+            mask.new_empty(2 * batch * queries, dtype=torch.int64),
             mask.new_empty(mask.shape[0] * mask.shape[1] * bits.row_bytes(mask.shape[2]), dtype=torch.uint8),
         ]
     return buffers

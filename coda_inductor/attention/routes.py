@@ -35,7 +35,24 @@ class Mask(NamedTuple):
         count, most_queries, most_keys = self.header.padding
         start = 2 * self.header.main.bounds
         queries, keys = self.bounds[start : start + count], self.bounds[start + count : start + 2 * count]
-        return Segments(queries, keys, most_queries, most_keys, causal=False, window=0)
+        # The last slot stands `most_queries` tokens after the last key, and so has that much less of its window left.
+        return Segments(queries, keys, most_queries, most_keys, False, max(self.header.window - most_queries, 0))
+
+    def gather(self, tokens: Tensor, dim: int = 0) -> Tensor:
+        """The padded queries' part of `tokens`, laid out for their call. Blanks are zero, and add to no gradient."""
+        padded, slots = self.header.padded, self.header.slots
+        part = tokens.index_select(dim, self.padded[:padded])
+        if slots == padded:
+            return part
+        blank = part.new_zeros(*part.shape[:dim], slots, *part.shape[dim + 1 :])
+        return blank.index_copy_(dim, self.padded[padded : 2 * padded], part)
+
+    def scatter(self, part: Tensor, tokens: Tensor, dim: int = 0) -> None:
+        """Undo `gather`, into `tokens`."""
+        padded = self.header.padded
+        if self.header.slots > padded:
+            part = part.index_select(dim, self.padded[padded : 2 * padded])
+        tokens.index_copy_(dim, self.padded[:padded], part)
 
     def dense(self, keys: int) -> Tensor | None:
         if self.header.route is not Route.DENSE:
@@ -60,11 +77,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[
         if header.padded:
             lse = lse.transpose(0, 1).reshape(q.shape[2], -1)
     if header.padded:
-        padded = mask.padded[: header.padded]
-        q = _flat(q).index_select(0, padded)
-        part, part_lse = kernels.segments_forward(q, _flat(k), _flat(v), mask.padding(), scale)
-        _flat(out).index_copy_(0, padded, part)
-        lse.index_copy_(1, padded, part_lse)
+        part, part_lse = kernels.segments_forward(mask.gather(_flat(q)), _flat(k), _flat(v), mask.padding(), scale)
+        mask.scatter(part, _flat(out))
+        mask.scatter(part_lse, lse, dim=1)
     return out, lse.view(-1)
 
 
@@ -73,30 +88,29 @@ def backward(
 ) -> Gradients:
     header = mask.header
     batch, queries, heads, _ = q.shape
-    padded = mask.padded[: header.padded] if header.padded else None
     if header.main.bounds:
         tokens = _flat(grad), _flat(q), _flat(k), _flat(v), _flat(out)
         dq, dk, dv = kernels.segments_backward(*tokens, lse.view(heads, -1), mask.main(), scale)
         dq, dk, dv = dq.view(q.shape), dk.view(k.shape), dv.view(v.shape)
     else:
-        if padded is None:
+        if not header.padded:
             main_lse = lse.view(batch, heads, queries)
         else:
-            silenced = lse.view(heads, -1).index_fill(1, padded, _SILENT)
+            silenced = lse.view(heads, -1).index_fill(1, mask.padded[: header.padded], _SILENT)
             main_lse = silenced.view(heads, batch, queries).transpose(0, 1).contiguous()
         causal = header.route is Route.CAUSAL
         dq, dk, dv = kernels.backward(grad, q, k, v, out, main_lse, mask.dense(k.shape[1]), causal, scale)
-    if padded is not None:
-        grad, q, out = (_flat(x).index_select(0, padded) for x in (grad, q, out))
+    if header.padded:
+        grad, q, out = (mask.gather(_flat(x)) for x in (grad, q, out))
         # Padded positions seldom reach the loss. When their gradient is all zero, the device empties the segments, and
         # the kernel only writes zeros: the host never has to know.
         needed = grad.any()
         segments = mask.padding()
         segments = segments._replace(query_bounds=segments.query_bounds * needed)
-        part_lse = lse.view(heads, -1).index_select(1, padded)
+        part_lse = mask.gather(lse.view(heads, -1), dim=1)
         keys, values = _flat(k), _flat(v)
         part_dq, part_dk, part_dv = kernels.segments_backward(grad, q, keys, values, out, part_lse, segments, scale)
-        _flat(dq).index_copy_(0, padded, part_dq.masked_fill_(~needed, 0))
+        mask.scatter(part_dq.masked_fill_(~needed, 0), _flat(dq))
         dk += part_dk.view(k.shape)
         dv += part_dv.view(v.shape)
     return dq, dk, dv

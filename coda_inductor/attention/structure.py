@@ -48,17 +48,20 @@ class Header(NamedTuple):
     window: int = 0
     """The most keys that a query sees, or 0 for no limit."""
     padded: int = 0
-    """How many queries lie past their segment's last key. They see all its keys, in a call of their own."""
+    """How many queries lie past their segment's last key. They get a call of their own, which is not causal."""
+    slots: int = 0
+    """How many queries that call has: the padded ones, and under a window some blanks."""
     main: Extent = Extent()
     padding: Extent = Extent()
 
     def flat(self) -> list[int]:
-        return [*self[:6], *self.main, *self.padding]
+        return [*self[:7], *self.main, *self.padding]
 
     @staticmethod
     def of(flat: list[int]) -> "Header":
-        route, batch, queries, keyless, window, padded = flat[:6]
-        return Header(Route(route), batch, queries, keyless, window, padded, Extent(*flat[6:9]), Extent(*flat[9:]))
+        route, batch, queries, keyless, window, padded, slots = flat[:7]
+        main, padding = Extent(*flat[7:10]), Extent(*flat[10:])
+        return Header(Route(route), batch, queries, keyless, window, padded, slots, main, padding)
 
 
 HEADER_LENGTH = len(Header(Route.DENSE).flat())
@@ -69,7 +72,7 @@ class Structure(NamedTuple):
     bounds: Tensor | None = None
     """int32: where the main call's segments start among the queries and among the keys, then the padding call's."""
     padded: Tensor | None = None
-    """int64: the padded queries."""
+    """int64: the padded queries, and then their slots if there are blanks between them."""
 
 
 class _Segment(NamedTuple):
@@ -133,47 +136,58 @@ def _segmented(spans: Tensor, keys: int) -> Structure | None:
     diagonal = token + (last[head] - token[head])[segment]
     if not torch.equal(last, torch.minimum(diagonal, highest)):
         return None
-    past = diagonal > highest
     window = 0
     if not torch.equal(first, lowest):
-        window = int(count.max())
-        if not torch.equal(first, torch.where(past, lowest, torch.maximum(lowest, last - window + 1))):
+        window = int((diagonal - first).max()) + 1
+        if not torch.equal(first, torch.maximum(lowest, diagonal - window + 1)):
             return None
 
     whole = [_Segment(*row) for row in torch.stack((token[head], length, low, high - low + 1), 1).tolist()]
     real = (high - last[head] + 1).tolist()
     if not window and max(real) == 1:
-        return _tabulate(Header(Route.BLOCKS), whole, [], None, batch * queries, batch * keys)
+        return _tabulate(Header(Route.BLOCKS), whole, [], batch * queries, batch * keys)
 
     causal = [each._replace(queries=n) for each, n in zip(whole, real, strict=True)]
-    padding, padded = [], 0
-    for each, n in zip(whole, real, strict=True):
-        if each.queries > n:
-            padding.append(each._replace(query=padded, queries=each.queries - n))
-            padded += each.queries - n
+    padding = [
+        each._replace(query=each.query + n, queries=each.queries - n)
+        for each, n in zip(whole, real, strict=True)
+        if each.queries > n
+    ]
     plain = (
         queries == keys
         and not window
         and len(token) == batch * queries
-        and [(each.query, each.key, each.keys) for each in causal]
-        == [(row * queries, row * keys, n) for row, n in enumerate(real)]
-        and len(causal) == batch
+        and causal == [(row * queries, n, row * keys, n) for row, n in zip(range(batch), real, strict=False)]
         and sum(n * n for n in real) > _MOSTLY_REAL * batch * queries * queries
     )
-    header = Header(Route.CAUSAL if plain else Route.SEGMENTS, window=window, padded=padded)
-    return _tabulate(header, [] if plain else causal, padding, token[past], batch * queries, batch * keys)
+    header = Header(Route.CAUSAL if plain else Route.SEGMENTS, window=window)
+    return _tabulate(header, [] if plain else causal, padding, batch * queries, batch * keys)
 
 
 def _tabulate(
-    header: Header, main: list[_Segment], padding: list[_Segment], padded: Tensor | None, queries: int, keys: int
+    header: Header, main: list[_Segment], padding: list[_Segment], queries: int, keys: int
 ) -> Structure | None:
+    """The padded queries are gathered for their call. Under a window every segment of it gets as many slots as the
+    longest, because the kernel measures the window from a segment's end."""
+    longest = max((each.queries for each in padding), default=0) if header.window else 0
+    gathered, slots = [], 0
+    for each in padding:
+        gathered.append(each._replace(query=slots, queries=longest or each.queries))
+        slots += gathered[-1].queries
     main_bounds, main_extent = _table(main, queries, keys)
-    padding_bounds, padding_extent = _table(padding, header.padded, keys)
+    padding_bounds, padding_extent = _table(gathered, slots, keys)
     limit = min(max(_FEW_SEGMENTS, queries // _TOKENS_PER_SEGMENT), _MOST_SEGMENTS)
-    if max(main_extent.bounds, padding_extent.bounds) > limit:
+    if max(main_extent.bounds, padding_extent.bounds) > limit or slots > queries:
         return None
-    bounds = torch.tensor(main_bounds + padding_bounds, dtype=torch.int32)
-    return Structure(header._replace(main=main_extent, padding=padding_extent), bounds, padded if padding else None)
+    padded = sum(each.queries for each in padding)
+    runs = [(each.query, each.queries) for each in padding]
+    if slots > padded:
+        runs += [(slot.query, each.queries) for slot, each in zip(gathered, padding, strict=True)]
+    return Structure(
+        header._replace(padded=padded, slots=slots, main=main_extent, padding=padding_extent),
+        torch.tensor(main_bounds + padding_bounds, dtype=torch.int32),
+        torch.cat([torch.arange(start, start + count) for start, count in runs]) if runs else None,
+    )
 
 
 def _table(segments: list[_Segment], queries: int, keys: int) -> tuple[list[int], Extent]:

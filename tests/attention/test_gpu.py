@@ -83,11 +83,11 @@ def test_other_head_sizes_and_dtypes(kind, options):
     check(routed, cuda_operands(mask, **options), mask)
 
 
-@pytest.mark.parametrize("kind", ["right-padded-lightly", "right-padded-heavily"])
+@pytest.mark.parametrize("kind", ["right-padded-lightly", "right-padded-heavily", "window-right-padded"])
 def test_padded_queries_without_a_gradient(kind):
     mask = MASKS[kind][0](N).cuda()
     qkv = cuda_operands(mask)
-    check(routed, qkv, mask, grad=torch.randn_like(qkv[0]) * mask[:, 0, -1, :, None, None])
+    check(routed, qkv, mask, grad=torch.randn_like(qkv[0]) * mask[:, 0].any(1)[:, :, None, None])
 
 
 def test_one_padded_query_in_a_batch_of_one():

@@ -110,3 +110,14 @@ def test_one_graph_serves_every_mask(then):
         assert_close(with_gradients(compiled, qkv, mask), with_gradients(attention, qkv, mask), **EXACT)
         assert backend.served() == {route: 1}
     assert backend.outcomes() == ["fused"]
+
+
+@pytest.mark.parametrize("window", range(2, 8))
+def test_right_padding_under_every_window(window):
+    qkv, position = operands(8, batch=2), torch.arange(8)
+    band = torch.ones(8, 8, dtype=torch.bool).tril().triu(1 - window)
+    for lengths in torch.combinations(torch.arange(1, 9)):
+        mask = band & (position < lengths[:, None, None, None])
+        served.clear()
+        assert_close(with_gradients(routed, qkv, mask), with_gradients(attention, qkv, mask), **EXACT)
+        assert served == {"segments+padding": 1}

@@ -4,11 +4,11 @@ import functools
 import hashlib
 import logging
 import os
+import shlex
 import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import cutlass
 import tvm_ffi
@@ -19,8 +19,9 @@ from coda_inductor.epilogue import program as program_module
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering.cute import kernel
 from coda_inductor.lowering.cute.tiling import Layout, Tiling
+from coda_inductor.lowering.plan import Binary
 
-OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a"
+_NOT_IN_KERNELS = ("defaults", "family", "limits")
 _ENTRY = "coda_launch"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -40,24 +41,32 @@ def layout_of(program: Program, tiling: Tiling) -> Layout:
 def load(layout: Layout) -> Callable[..., None]:
     with _lock:
         if layout not in _loaded:
-            _loaded[layout] = _read(path(layout)) or build(layout)
+            if _read(file := path(layout)):
+                _loaded[layout] = cute.runtime.load_module(str(file), enable_tvm_ffi=True)[_ENTRY]
+            else:
+                _loaded[layout] = build(layout)[0]
         return _loaded[layout]
 
 
-def build(layout: Layout) -> Any:
+def ptx(layout: Layout) -> str:
+    with _lock:
+        return _read(path(layout).with_suffix(".ptx")).decode() or build(layout)[1].ptx
+
+
+def build(layout: Layout) -> tuple[Callable[..., None], Binary]:
     """Compiles a kernel and leaves it on disk, which needs no GPU."""
-    compiled, target = kernel.trace(layout, OPTIONS), path(layout)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            draft = Path(scratch, target.name)
-            compiled.export_to_c(object_file_path=str(draft), function_name=_ENTRY)
-            content = draft.read_bytes()
-            draft.write_bytes(content + hashlib.sha256(content).digest())
-            os.replace(draft, target)
-    except OSError as error:
-        log.info("a compiled kernel is not kept on disk: %s", error)
-    return compiled
+    with tempfile.TemporaryDirectory() as scratch:
+        options = f"--enable-tvm-ffi --gpu-arch sm_90a --keep-cubin --keep-ptx --dump-dir {shlex.quote(scratch)}"
+        compiled = kernel.trace(layout, options)
+        binary = Binary(compiled.__cubin__, compiled.__ptx__, layout.shared_bytes)
+        exported = Path(scratch, "kernel.o")
+        compiled.export_to_c(object_file_path=str(exported), function_name=_ENTRY)
+        try:
+            _write(path(layout), exported.read_bytes())
+            _write(path(layout).with_suffix(".ptx"), binary.ptx.encode())
+        except OSError as error:
+            log.info("a compiled kernel is not kept on disk: %s", error)
+    return compiled, binary
 
 
 def path(layout: Layout) -> Path:
@@ -65,19 +74,29 @@ def path(layout: Layout) -> Path:
     return Path(torch_private.cache_directory(), "coda", f"{key[:40]}.o")
 
 
-def _read(file: Path) -> Callable[..., None] | None:
+def _write(file: Path, content: bytes) -> None:
+    """A digest follows the content. The loader of object files passes over it."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+        draft = Path(scratch, file.name)
+        draft.write_bytes(content + hashlib.sha256(content).digest())
+        os.replace(draft, file)
+
+
+def _read(file: Path) -> bytes:
+    """Empty if the file is missing or damaged."""
     try:
-        content = file.read_bytes()
+        whole = file.read_bytes()
     except OSError:
-        return None
-    if hashlib.sha256(content[:-_DIGEST_BYTES]).digest() != content[-_DIGEST_BYTES:]:
-        return None
-    return cute.runtime.load_module(str(file), enable_tvm_ffi=True)[_ENTRY]
+        return b""
+    content, digest = whole[:-_DIGEST_BYTES], whole[-_DIGEST_BYTES:]
+    return content if hashlib.sha256(content).digest() == digest else b""
 
 
 @functools.cache
 def _toolchain() -> str:
     digest = hashlib.sha256(f"{cutlass.__version__} {cutlass.CUDA_VERSION} {tvm_ffi.__version__}".encode())
-    for source in (*sorted(Path(__file__).parent.glob("*.py")), Path(program_module.__file__)):
+    sources = (file for file in sorted(Path(__file__).parent.glob("*.py")) if file.stem not in _NOT_IN_KERNELS)
+    for source in (*sources, Path(program_module.__file__)):
         digest.update(source.read_bytes())
     return digest.hexdigest()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import cutlass
 from cutlass import Int16, cute
 from cutlass.cute.nvgpu import cpasync
 
@@ -39,7 +40,7 @@ class Box(NamedTuple):
 
     def describe(self, address: Any, rows: Any, columns: Any, stride: Any) -> tuple[Any, Any]:
         """On the host: the descriptor of a matrix, and its coordinates."""
-        pointer = cute.make_ptr(dsl.DTYPES[self.dtype], address, cute.AddressSpace.gmem, assumed_align=16)
+        pointer = cute.make_ptr(dsl.DTYPES[self.dtype], address, cutlass.AddressSpace.gmem, assumed_align=16)
         aligned = cute.assume(stride, divby=16 // ITEMSIZE[self.dtype])
         matrix = cute.make_tensor(pointer, cute.make_layout((rows, columns), stride=(aligned, 1)))
         operation = {

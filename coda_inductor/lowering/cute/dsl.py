@@ -68,7 +68,7 @@ def ptx(text: str, results: Sequence[Any], *args: Any, memory: bool = False) -> 
 
 
 def shared(address: Any, dtype: Any, align: int) -> Any:
-    return cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=align)
+    return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=align)
 
 
 def barrier_at(address: Any) -> Any:

@@ -1,6 +1,5 @@
 """The CuTe DSL family's side of `coda_inductor.lowering.plan.Family`."""
 
-import tempfile
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from coda_inductor import torch_private
 from coda_inductor.epilogue.program import ITEMSIZE, Program
-from coda_inductor.lowering.cute import cache, defaults, kernel, limits
+from coda_inductor.lowering.cute import cache, defaults, limits
 from coda_inductor.lowering.cute.tiling import Tiling
 from coda_inductor.lowering.plan import Binary, Launcher, Plan
 
@@ -62,12 +61,9 @@ def _aligned(tensor: Tensor, axis: int | None, unit: int) -> Tensor:
 
 
 def binary(program: Program, plan: Plan, capability: int) -> Binary:
-    layout = cache.layout_of(program, Tiling.of(plan))
-    with tempfile.TemporaryDirectory() as scratch:
-        compiled = kernel.trace(layout, f"{cache.OPTIONS} --keep-cubin --keep-ptx --dump-dir {scratch}")
-        return Binary(compiled.__cubin__, compiled.__ptx__, layout.shared_bytes)
+    return cache.build(cache.layout_of(program, Tiling.of(plan)))[1]
 
 
 def source(program: Program, plan: Plan) -> tuple[str, str]:
     """The kernel is traced from the program, with no text in between, so this is its PTX."""
-    return ".ptx", binary(program, plan, 90).ptx
+    return ".ptx", cache.ptx(cache.layout_of(program, Tiling.of(plan)))

@@ -1,0 +1,104 @@
+"""Single fused kernels beside a bare cuBLAS GEMM, cuBLAS with Inductor's epilogue, and QuACK.
+
+python -m bench.kernels
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from bench import programs, quack_kernels
+from bench.kernel_timing import Call, error, interleaved, launch
+from coda_inductor.epilogue import reference
+from coda_inductor.epilogue.program import Op, Operand, Program
+from coda_inductor.lowering.choice import HOPPER, Target, family
+from coda_inductor.lowering.op import Kernel
+from coda_inductor.lowering.run import finish
+
+COLUMNS = ("inductor", "quack", "triton", "cute")
+_TOLERANCE = 1e-2
+"""The unfused GEMM rounds its result to bf16 once more than the fused ones."""
+
+
+def unfused(program: Program, inputs: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+    """cuBLAS writes each accumulator in bf16, and Inductor compiles the rest of the program."""
+    operands, parts = list(program.operands), []
+    for part in program.parts:
+        loads = (Op("tile", (), (len(operands) + op.attrs[0],)) if op.name == "accumulator" else op for op in part.ops)
+        parts.append(part._replace(ops=tuple(loads)))
+        operands += [Operand("tile", "bfloat16", part.width)] * len(part.b)
+    rest = Program(tuple(operands), (), tuple(parts))
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        products = [
+            reduce(torch.add, (tensors[a] @ tensors[b].t() for a, b in zip(program.a, terms, strict=True)))
+            for part in program.parts
+            for terms in part.b
+        ]
+        return reference.evaluate(rest, [*tensors, *products])
+
+    torch.compiler.reset()
+    return partial(torch.compile(make_fx(run, tracing_mode="fake")(*inputs), dynamic=False), *inputs)
+
+
+def _ours(kernel: Kernel, operands: Sequence[Tensor]) -> list[Tensor]:
+    return finish(kernel.program, launch(kernel, operands))
+
+
+def row(name: str, shape: programs.Shape, rounds: int) -> str:
+    program, operands = programs.problem(name, shape, "cuda")
+    a, b = programs.packed(program, operands)
+    capability = Target.on(a.device, "auto").capability or 0
+    complete = {"inductor": unfused(program, operands)}
+    for kind in ("triton", "cute")[: 1 + (capability == HOPPER)]:
+        kernel = Kernel(program, family(kind).plan(program, shape.tokens, capability))
+        complete[kind] = partial(_ours, kernel, operands)
+    expected = complete["inductor"]()
+    for kind, call in complete.items():
+        _check(f"{name}: {kind}", call(), expected)
+    calls: dict[tuple[str, int], Call] = {(kind, 0): call for kind, call in complete.items()}
+    for i, peer in enumerate(quack_kernels.contenders(name, program, operands) if capability == HOPPER else ()):
+        _check(f"{name}: QuACK", [peer.call()], [expected[peer.output]])
+        calls["quack", i] = peer.call
+    del expected
+    times = interleaved(calls | {("cublas", 0): partial(torch.mm, a, b)}, rounds, 20)
+    bare = statistics.median(times["cublas", 0])
+    cells = [name, f"{a.shape[0]} x {b.shape[1]} x {a.shape[1]}", f"{bare:.0f}"]
+    for column in COLUMNS:
+        best = min((each for (kind, _), each in times.items() if kind == column), key=statistics.median, default=None)
+        cells.append(
+            f"{statistics.median(best) / bare:.2f} ({min(best) / bare:.2f}-{max(best) / bare:.2f})" if best else ""
+        )
+    return "| " + " | ".join(cells) + " |"
+
+
+def _check(what: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    errors = [error(got, want) for got, want in zip(results, expected, strict=True)]
+    if not all(each < _TOLERANCE for each in errors):
+        raise SystemExit(f"{what} disagrees with cuBLAS and Inductor: relative errors {errors}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--shapes", nargs="+", type=programs.shape, default=[programs.shape("1B"), programs.shape("8B")]
+    )
+    parser.add_argument("--programs", nargs="+", choices=programs.PROGRAMS, default=list(programs.PROGRAMS))
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(1, "bench.kernels needs a CUDA GPU\n")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Time over cuBLAS's: median (least-most).\n")
+    print("| Epilogue | M x N x K | cuBLAS, µs | cuBLAS + Inductor | QuACK | Triton | CuTe |\n" + "|---" * 7 + "|")
+    for shape in arguments.shapes:
+        for name in arguments.programs:
+            print(row(name, shape, arguments.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -69,7 +69,8 @@ MODELS: dict[str, dict[str, Any]] = {
         "query_pre_attn_scalar": 256,
         "sliding_window": 4096,
         "final_logit_softcapping": 30.0,
-        "attn_logit_softcapping": None,  # The checkpoint's is 50, which `sdpa` attention cannot apply.
+        # The checkpoint's cap is 50. transformers 5.17 ignores it under `sdpa`, and 5.27 refuses `sdpa` for this model.
+        "attn_logit_softcapping": None,
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 8192,
         "tie_word_embeddings": True,

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 from bench import step_run, steps
@@ -93,7 +94,8 @@ def test_each_kind_of_step_runs(name):
 
 @pytest.mark.parametrize(("name", "millions"), [("1b", 1236), ("8b-8l", 2796), ("qwen3", 1721), ("gemma2", 2614)])
 def test_the_models_have_their_published_sizes(name, millions):
-    model = WORKLOADS[name].build(torch.device("meta"))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(WORKLOADS[name].config())
     assert round(model.num_parameters() / 1e6) == millions
     assert WORKLOADS[name].rough_bytes()[0] == pytest.approx(2e6 * millions, rel=1e-3)
 

@@ -70,7 +70,8 @@ def test_without_a_mask_nothing_is_left_to_do_at_run_time():
 def test_full_and_windowed_layers_share_one_sync(monkeypatch):
     syncs, fetch = [], ops._fetch
     monkeypatch.setattr(ops, "_fetch", lambda spans: syncs.append(len(spans)) or fetch(spans))
-    model, backend = build("gemma2", sliding_window=4, attn_logit_softcapping=None), Rewriter()
+    model = build("qwen3", use_sliding_window=True, sliding_window=4, max_window_layers=1)
+    backend = Rewriter()
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     assert_same_step(compiled, model, attention_mask=padded(N, N))
     assert (backend.served(), syncs) == ({"segments": 1, "causal": 1}, [2])

@@ -1,6 +1,8 @@
 """Every private name of PyTorch that the package uses, so that a new release breaks one file."""
 
-from contextlib import AbstractContextManager
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -64,3 +66,68 @@ def real_tensors() -> AbstractContextManager[Any]:
     from torch.utils._python_dispatch import _disable_current_modes
 
     return _disable_current_modes()
+
+
+def constant_size(size: torch.SymInt) -> int | None:
+    """The value of a symbolic size that has turned out to be fixed."""
+    return size.node.maybe_as_int()
+
+
+@contextmanager
+def faking(like: Any) -> Iterator[None]:
+    """A context that runs operations and autograd on Dynamo's examples, such as `like`, and leaves no trace."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+
+    shapes = like.fake_mode.shape_env
+    with (
+        like.fake_mode,
+        enable_python_dispatcher(),
+        shapes.suppress_guards() if shapes else nullcontext(),
+        _disable_saved_tensors_hooks_during_tracing(),
+        torch.inference_mode(False),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """What ``torch.compile`` makes of its `mode` and `options` for Inductor. It raises for unknown ones."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def inductor_setting(name: str, settings: dict[str, Any]) -> Any:
+    """A setting's value in `settings`, or else in Inductor's global configuration."""
+    from torch._inductor import config
+
+    return settings[name] if name in settings else operator.attrgetter(name)(config)
+
+
+def compile_with_inductor(module: Any, inputs: Sequence[Any], settings: dict[str, Any], name: str | None) -> Any:
+    from torch._dynamo.backends.inductor import inductor
+
+    return inductor(module, inputs, config_patches=settings, **({"compile_region_name": name} if name else {}))
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+def with_graph_pass(existing: Any, function: Callable[[torch.fx.Graph], None], identity: str) -> Any:
+    """A value for one of Inductor's custom-pass settings, which runs the `existing` one and then `function`."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    earlier = list(existing) if isinstance(existing, list | tuple) else [existing] if existing else []
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            for step in (*earlier, function):
+                step(graph)
+
+        def uuid(self) -> Any:  # None keeps the graph out of the cache, as a pass with no identity must
+            identities = [step.uuid() if isinstance(step, CustomGraphPass) else None for step in earlier]
+            return (*identities, identity) if all(identities) else None
+
+    return Pass()

@@ -1,0 +1,72 @@
+"""``torch.compile(model, backend="coda")``: options, then the pass, then Inductor."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from coda_inductor import torch_private as private
+from coda_inductor.cache_key import cache_key
+from coda_inductor.debug import dump
+from coda_inductor.debug.log import Log
+from coda_inductor.options import Options, split
+from coda_inductor.reparam.checkpoints import save_block_outputs
+from coda_inductor.transform import CACHEABLE, Transformed, transform
+
+_CACHEABLE = "unsafe_marked_cacheable_functions"
+_JOINT_PASS = "joint_custom_post_pass"
+
+
+class Backend:
+    __name__ = "coda"
+
+    def __init__(self) -> None:
+        self._log = Log()
+        self._used_cuda_graphs = False
+
+    def __call__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        name: str | None = None,
+    ) -> Callable[..., Any]:
+        ours, others = split(options)
+        settings = private.inductor_settings(mode, others)
+        cudagraphs = bool(private.inductor_setting("triton.cudagraphs", settings))
+        self._used_cuda_graphs |= cudagraphs
+
+        before = dump.code(module) if ours.dump else ""
+        transformed = transform(module, ours, cudagraphs=cudagraphs)
+        self._log.graph(module, ours, transformed)
+        settings |= _settings_for(transformed, ours, settings)
+        after = dump.code(module) if ours.dump else ""
+        compiled = private.compile_with_inductor(module, inputs, settings, name)
+        if ours.dump:  # only now, because Inductor may make Dynamo start this graph again
+            dump.write(ours.dump, before, after, transformed)
+        return transformed.wrap(compiled)
+
+    def reset(self) -> None:
+        """Called by ``torch.compiler.reset()``."""
+        self._log = Log()
+        if self._used_cuda_graphs:
+            private.reset_cuda_graphs()
+            self._used_cuda_graphs = False
+
+
+def _settings_for(transformed: Transformed, options: Options, settings: dict[str, Any]) -> dict[str, Any]:
+    """What Inductor needs for this graph, on top of the user's own values of the same settings."""
+    if not transformed.fused:
+        return {}
+    key = cache_key(options, transformed)
+    functions = {f"{function.__module__}.{function.__name__}": key for function in CACHEABLE}
+    needed = {_CACHEABLE: private.inductor_setting(_CACHEABLE, settings) | functions}
+    if transformed.checkpointed:
+        existing = private.inductor_setting(_JOINT_PASS, settings)
+        needed[_JOINT_PASS] = private.with_graph_pass(existing, save_block_outputs, key)
+    return needed
+
+
+backend = Backend()

@@ -1,0 +1,40 @@
+"""What a compiled graph depends on that PyTorch's own cache key does not see, such as a region's backward."""
+
+import functools
+import hashlib
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+from coda_inductor.lowering.run import Launch
+from coda_inductor.options import Options
+from coda_inductor.transform import Transformed
+
+_LIBRARIES = ("triton", "nvidia-cutlass-dsl", "apache-tvm-ffi")
+
+
+def cache_key(options: Options, transformed: Transformed) -> str:
+    """The launches' plans are in it, so it also changes when a kernel family stops or starts working."""
+    records = [record for records in transformed.regions.values() for record in records]
+    launches: Iterable[Launch] = (launch for record in records for launch in record.forward + record.backward)
+    plans = sorted({launch.plan.dumps() for launch in launches if launch.plan})
+    facts = (installation(), options.kernels, sorted(options.disable), sorted(map(repr, transformed.targets)), plans)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+@functools.cache
+def installation() -> str:
+    """A hash of the package's files and of the kernel libraries' versions."""
+    root = Path(__file__).parent
+    digest = hashlib.sha256(repr([_version(name) for name in _LIBRARIES]).encode())
+    for path in sorted(root.rglob("*")):
+        if path.is_file() and "__pycache__" not in path.parts:
+            digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None

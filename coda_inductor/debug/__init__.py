@@ -1,0 +1,1 @@
+"""Shows what the backend did: the log and the dump."""

@@ -1,0 +1,1 @@
+"""What equals a match: regions of GEMM-epilogue programs, forward and backward, and the rewrite that inserts them."""

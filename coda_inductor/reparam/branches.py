@@ -1,0 +1,139 @@
+"""What can follow the linear layers of a projection. Each gives its epilogue, and the slopes that its backward sends."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from coda_inductor.epilogue.derivative import gradients as derive
+from coda_inductor.epilogue.language import Expr, apply, call, column, group_sum, lift, partner, table, tile
+from coda_inductor.epilogue.program import Formula, Pairing
+from coda_inductor.reparam.linear import Slope
+from coda_inductor.reparam.operands import Linear, Norm, Preparation, precise, uniform
+
+Vectors = list[tuple[Tensor, Expr]]
+"""Column vectors of a branch's own, each with the expression whose column sums are its gradient."""
+
+
+class Plain(NamedTuple):
+    linears: tuple[Linear]
+
+    @property
+    def reads_z(self) -> bool:
+        """Whether the backward needs the linear layers' results, where the branch's own result will not do."""
+        return False
+
+    def prepared(self, prepare: Preparation) -> Plain:
+        return Plain((prepare.linear(self.linears[0]),))
+
+    def result(self, zs: Sequence[Expr]) -> Expr:
+        return zs[0]
+
+    def slopes(self, dy: Tensor, y: Tensor | None, zs: Sequence[Tensor]) -> tuple[list[Slope], Vectors]:
+        return [Slope(self.linears[0], tile(dy), None if y is None else tile(y) * tile(dy), stored=dy)], []
+
+
+class Map(NamedTuple):
+    linears: tuple[Linear, ...]
+    formula: Formula
+
+    @property
+    def reads_z(self) -> bool:
+        return True
+
+    def prepared(self, prepare: Preparation) -> Map:
+        return self._replace(linears=tuple(map(prepare.linear, self.linears)))
+
+    def result(self, zs: Sequence[Expr]) -> Expr:
+        return apply(self.formula, zs)
+
+    def slopes(self, dy: Tensor, y: Tensor | None, zs: Sequence[Tensor]) -> tuple[list[Slope], Vectors]:
+        return self.derived(tile(dy), zs)[0], []
+
+    def derived(self, dy: Expr, saved: Sequence[Tensor]) -> tuple[list[Slope], Expr]:
+        """The slopes, and the map's result again."""
+        zs = [tile(z) for z in saved]
+        y = self.result(zs)
+        return [Slope(linear, dz, z * dz) for linear, z, dz in zip(self.linears, zs, derive(y, dy, zs), strict=True)], y
+
+
+class Rope(NamedTuple):
+    """`own` and `cross` are ``[rows, head_size]`` tables. Once prepared, the head norm's vectors span all heads."""
+
+    linears: tuple[Linear]
+    pairing: Pairing
+    own: Tensor
+    cross: Tensor
+    head_norm: Norm | None
+
+    @property
+    def reads_z(self) -> bool:
+        return self.head_norm is not None
+
+    def prepared(self, prepare: Preparation) -> Rope:
+        linear, norm = prepare.linear(self.linears[0]), self.head_norm and prepare.norm(self.head_norm)
+        if norm is not None:
+            width = linear.weight.shape[0]
+            gain, shift = (
+                None if vector is None else precise(vector).flatten().repeat(width // vector.numel())
+                for vector in (norm.gain, norm.shift)
+            )
+            norm = norm._replace(gain=gain, shift=shift)
+        return self._replace(linears=(linear,), head_norm=norm)
+
+    def result(self, zs: Sequence[Expr]) -> Expr:
+        return self._rotated(zs[0])[0]
+
+    def slopes(self, dy: Tensor, y: Tensor | None, zs: Sequence[Tensor]) -> tuple[list[Slope], Vectors]:
+        z = tile(zs[0]) if self.reads_z else lift(0.0)  # a rotation's derivative does not depend on its argument
+        rotated, vectors = self._rotated(z)
+        dz, *shares = derive(rotated, tile(dy), [z, *(loaded for _, loaded in vectors)])
+        product = z * dz if self.reads_z else None if y is None else tile(y) * tile(dy)
+        return [Slope(self.linears[0], dz, product)], [(v, s) for (v, _), s in zip(vectors, shares, strict=True)]
+
+    def _rotated(self, z: Expr) -> tuple[Expr, Vectors]:
+        vectors: Vectors = []
+        if (norm := self.head_norm) is not None:
+            size = self.pairing.period
+            if norm.centred:
+                z = z - group_sum(z, size) * (1 / size)
+            z = z * call("rsqrt", group_sum(z * z, size) * (1 / size) + uniform(norm.eps, self.linears[0].weight))
+            for name, vector in (("mul", norm.gain), ("add", norm.shift)):
+                if vector is not None:
+                    vectors.append((vector, column(vector)))
+                    z = call(name, z, vectors[-1][1])
+        return z * table(self.own) + partner(z, self.pairing) * table(self.cross), vectors
+
+
+class Table(NamedTuple):
+    """A factor of a rotation, as the model holds it. Columns past the rotated span are `fill`."""
+
+    source: Tensor
+    columns: tuple[int, ...]
+    signs: tuple[int, ...]
+    row_axes: tuple[int | None, ...]
+    rows: tuple[int, ...]
+    head_size: int
+    fill: float
+
+    def build(self) -> Tensor:
+        """The factor for each row and each column of a head."""
+        source = self.source.detach()
+        if source.is_complex():
+            source = torch.view_as_real(source.resolve_conj()).flatten(-2)
+        if self.columns != tuple(range(source.shape[-1])):
+            source = source[..., torch.tensor(self.columns, device=source.device)]
+        if any(sign != 1 for sign in self.signs):
+            source = source * torch.tensor(self.signs, dtype=source.dtype, device=source.device)
+        if len(self.columns) < self.head_size:
+            source = torch.nn.functional.pad(source, (0, self.head_size - len(self.columns)), value=self.fill)
+        running = [axis for axis in self.row_axes if axis is not None]
+        sizes = [1 if axis is None else source.shape[axis] for axis in self.row_axes]
+        source = source.movedim(running, list(range(len(running)))).reshape(*sizes, self.head_size)
+        return source.expand(*self.rows, self.head_size).reshape(-1, self.head_size).contiguous()
+
+
+Branch = Plain | Map | Rope

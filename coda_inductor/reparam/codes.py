@@ -1,0 +1,24 @@
+"""Why a match was not rewritten."""
+
+from coda_inductor.findings import Code
+
+HEADROOM = Code(
+    "fp16-headroom",
+    "Delaying a norm's scale puts the unnormalised rows into the GEMM, and they can overflow fp16.",
+    "Use bf16. The other kinds fuse in fp16 too.",
+)
+ORDER = Code(
+    "read-too-early",
+    "A result of the site is read before the site's last input is computed, so no one call can stand for it.",
+    "Compute the site's inputs (labels, tables, adapters) first.",
+)
+SIZE = Code(
+    "unknown-size",
+    "A size of the site depends on a tensor's values, or cannot be read from the site's inputs.",
+    "None, unless the number of rows can be made independent of the data.",
+)
+TRANSFORM = Code(
+    "inside-transform",
+    "The site is inside control flow or a transform that differentiates it in a way of its own.",
+    "Move the layers out of `torch.cond`, `torch.func` and the like.",
+)

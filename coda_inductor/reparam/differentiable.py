@@ -1,0 +1,125 @@
+"""The one `autograd.Function`, which gives a region's `forward` and `backward` to autograd."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from coda_inductor.lowering.choice import Target
+from coda_inductor.reparam import tree
+
+
+class Gradients:
+    """Which tensors need a gradient, and what each has been given so far."""
+
+    def __init__(self, wanted: Iterable[Tensor]) -> None:
+        self._wanted = {id(tensor): tensor for tensor in wanted}
+        self._given: dict[int, Tensor] = {}
+
+    def wants(self, *operands: Any) -> bool:
+        """Whether any tensor in `operands` needs one."""
+        return any(id(leaf) in self._wanted for leaf in tree.leaves(operands))
+
+    def add(self, tensor: Tensor | None, gradient: Tensor | None) -> None:
+        if gradient is None or not self.wants(tensor):
+            return
+        earlier = self.take(tensor)
+        precise = torch.promote_types(gradient.dtype, torch.float32)
+        self._given[id(tensor)] = gradient if earlier is None else earlier.to(precise) + gradient
+
+    def take(self, tensor: Tensor | None) -> Tensor | None:
+        return self._given.pop(id(tensor), None)
+
+
+class Forward(NamedTuple):
+    outputs: Any
+    differentiable: tuple[Tensor | None, ...]
+    """The outputs that take a gradient."""
+    saved: Any = None
+    """What `backward` reads, besides the region's own operands."""
+    reread: Tensor | None = None
+    """The activation among the operands that `backward` reads too, if any."""
+
+
+class Differentiable(Protocol):
+    def forward(self, target: Target, gradients: Gradients) -> Forward: ...
+
+    def backward(self, target: Target, gradients: Gradients, saved: Any, upstream: Any) -> None:
+        """`upstream` is the outputs' tree, with each one's contiguous gradient or None in its place."""
+
+
+_saved: ContextVar[list[Tensor] | None] = ContextVar("saved", default=None)
+
+
+@contextmanager
+def saving() -> Iterator[list[Tensor]]:
+    """Collects the activations that regions keep for their backward."""
+    saved: list[Tensor] = []
+    token = _saved.set(saved)
+    try:
+        yield saved
+    finally:
+        _saved.reset(token)
+
+
+def differentiate(target: Target, region: Differentiable) -> Any:
+    """The outputs of `region.forward`, attached to `region.backward`."""
+    inputs = tree.tensors(region)
+    # Inside `forward` the grad mode is always off, and `needs_input_grad` ignores it.
+    call = _Call(target, _hollow(region, inputs), [torch.is_grad_enabled() and t.requires_grad for t in inputs])
+    outputs = _Function.apply(call, *inputs)
+    return _fill(call.outputs, outputs)
+
+
+class _Slot(NamedTuple):
+    position: int
+
+
+def _hollow(operands: Any, tensors: list[Tensor]) -> Any:
+    slots = {id(tensor): _Slot(i) for i, tensor in enumerate(tensors)}
+    return tree.replace(operands, Tensor, lambda tensor: slots[id(tensor)])
+
+
+def _fill(hollow: Any, values: Any) -> Any:
+    return tree.replace(hollow, _Slot, lambda slot: values[slot.position])
+
+
+class _Call:
+    """All that is not a tensor."""
+
+    def __init__(self, target: Target, region: Any, wanted: list[bool]) -> None:
+        self.target, self.region, self.wanted = target, region, wanted
+        self.outputs: Any = None
+        self.saved: Any = None
+
+    def gradients(self, inputs: Iterable[Tensor]) -> Gradients:
+        return Gradients(tensor for tensor, wanted in zip(inputs, self.wanted, strict=True) if wanted)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *inputs: Tensor) -> tuple[Tensor, ...]:
+        result = _fill(call.region, inputs).forward(call.target, call.gradients(inputs))
+        outputs, saved = tree.tensors(result.outputs), tree.tensors((inputs, result.saved))
+        call.outputs, call.saved = _hollow(result.outputs, outputs), _hollow(result.saved, saved)
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(t for t in outputs if not any(t is d for d in result.differentiable)))
+        if any(call.wanted):
+            ctx.save_for_backward(*saved)
+            if (collected := _saved.get()) is not None:
+                collected += tree.tensors((result.saved, result.reread))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, saved = ctx.call, ctx.saved_tensors
+        inputs = saved[: len(call.wanted)]
+        gradients = call.gradients(inputs)
+        with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+            upstream = _fill(call.outputs, [None if g is None else g.contiguous() for g in incoming])
+            _fill(call.region, saved).backward(call.target, gradients, _fill(call.saved, saved), upstream)
+            return None, *(None if (g := gradients.take(t)) is None else g.to(t.dtype) for t in inputs)

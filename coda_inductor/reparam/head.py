@@ -1,0 +1,151 @@
+"""A head whose scores are only reduced along the vocabulary."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from coda_inductor.epilogue.derivative import gradients as derive
+from coda_inductor.epilogue.language import (
+    Expr,
+    apply,
+    call,
+    column_index,
+    lift,
+    row,
+    row_logsumexp,
+    row_sum,
+    store,
+    tile,
+)
+from coda_inductor.epilogue.program import Formula
+from coda_inductor.lowering.choice import Target
+from coda_inductor.reparam import norm as norms
+from coda_inductor.reparam import tree
+from coda_inductor.reparam.differentiable import Forward, Gradients, differentiate
+from coda_inductor.reparam.formulas import evaluate, is_scale
+from coda_inductor.reparam.launch import Results, launch
+from coda_inductor.reparam.linear import Backward, Slope, accumulate, project, reread, total, weight_gradient
+from coda_inductor.reparam.operands import Input, Layout, Linear, Preparation, Returned, precise
+from coda_inductor.reparam.readers import Readers, Statistics
+from coda_inductor.reparam.slices import chunks, matmul_into
+
+
+class Head(NamedTuple):
+    """logits = r * ((h * gain) W^T), with each row's log-sum-exp kept in the epilogue; losses follow from row vectors
+
+    The log-sum-exp is of the rounded logits, which the backward reads. That goes through the vocabulary in chunks: each
+    slice of the weight's gradient is one whole GEMM, and only dn accumulates, in fp32.
+    """
+
+    source: Input
+    linear: Linear
+    logits_formula: Formula | None
+    scores_formula: Formula | None
+    labels: Tensor | None
+    """Once prepared, one for each row."""
+    readers: Readers
+    layout: Layout
+    detached: bool
+    """Whether the logits leave without a gradient."""
+
+    def apply(self, target: Target) -> Returned:
+        prepare = Preparation(self)
+        region = self._replace(
+            source=prepare.input(self.source, self.linear.dtype),
+            linear=prepare.linear(self.linear),
+            labels=None if self.labels is None else self.readers.spread(self.labels, self.layout.shape[:-1]),
+        )
+        logits, statistics = differentiate(target, region)
+        values = self.readers.read(statistics, self.labels, self.layout.shape[:-1], logits.shape[1])
+        return Returned((self.layout.restore(logits), *values))
+
+    def forward(self, target: Target, gradients: Gradients) -> Forward:
+        dtype = self.linear.dtype
+        source = norms.hinted(self.source, dtype)
+        (z,) = project(source, [self.linear])
+        logits = apply(self.logits_formula, [z.round(dtype)]) if self.logits_formula else z
+        scores = self._scores(logits.round(dtype))
+        results: Results = {"logits": store(logits, dtype)}
+        if self.logits_formula and not is_scale(self.logits_formula) and gradients.wants(self):
+            results["z"] = store(z, dtype)
+        if self.readers.need_logsumexp:
+            results["logsumexp"] = row_logsumexp(scores)
+        if self.readers.need_total:
+            results["total"] = row_sum(scores)
+        (computed,) = launch(target, results)
+        stored, picked = computed["logits"], None
+        if self.labels is not None:
+            picked = evaluate(self.scores_formula, precise(stored.gather(1, self.labels[:, None])[:, 0]))
+        statistics = Statistics(computed.get("logsumexp"), picked, computed.get("total"))
+        saved = (norms.statistics(source), stored, computed.get("z"), statistics.logsumexp)
+        differentiable = (None if self.detached else stored, *statistics)
+        return Forward((stored, statistics), differentiable, saved, reread(source, gradients, self.linear))
+
+    def backward(self, target: Target, gradients: Gradients, saved: Any, upstream: Any) -> None:
+        if upstream[0] is None and all(gradient is None for gradient in upstream[1]):
+            return
+        source, (weight, bias, adapter, dtype, *_) = self.source._replace(hints=saved[0]), self.linear
+        backward = Backward(target, source, gradients)
+        spans = chunks(weight.shape[0])
+        n = norms.normalised(source, dtype) if gradients.wants(weight) else None
+        d_weight = weight.new_empty(weight.shape) if n is not None and len(spans) > 1 else None
+        # Starting from zeros makes the first chunk's program that of the middle ones.
+        carried = precise(source.x.new_zeros(source.x.shape)) if len(spans) > 2 else None
+        d_bias, d_up = [], []
+        for span in spans:
+            piece = self._piece(span)
+            pairs = zip(tree.leaves(self.linear), tree.leaves(piece), strict=True)
+            own = Gradients(part for whole, part in pairs if gradients.wants(whole))
+            terms, _ = backward.through([[self._slope(piece, span, saved, upstream)]], gradients=own)
+            if d_weight is not None and n is not None:
+                matmul_into(d_weight, span.start, terms[0][1].t(), n)
+            else:
+                weight_gradient(gradients, self.linear, terms[0][1], n)
+            d_bias.append(own.take(piece.bias))
+            if piece.adapter:
+                d_up.append(own.take(piece.adapter.weight))
+                gradients.add(piece.adapter.low, own.take(piece.adapter.low))
+            if span is spans[-1]:
+                backward.input_gradient(terms, carried)
+            elif backward.reaches_input:
+                wide = torch.promote_types(dtype, torch.float32)
+                carried = launch(target, {"dn": store(accumulate(terms, [carried]), wide)})[0]["dn"]
+        gradients.add(weight, d_weight)
+        for whole, pieces in ((bias, d_bias), (adapter and adapter.weight, d_up)):
+            if gradients.wants(whole):
+                gradients.add(whole, torch.cat([piece for piece in pieces if piece is not None]))
+
+    def _scores(self, logits: Expr) -> Expr:
+        return apply(self.scores_formula, [logits]) if self.scores_formula else logits
+
+    def _piece(self, span: slice) -> Linear:
+        weight, bias, adapter, dtype, *_ = self.linear
+        adapter = adapter and adapter._replace(weight=adapter.weight[span])
+        return Linear(weight[span], None if bias is None else bias[span], adapter, dtype)
+
+    def _slope(self, piece: Linear, span: slice, saved: Any, upstream: Any) -> Slope:
+        (_, stored, stored_z, logsumexp), (d_logits, d) = saved, upstream
+        logits = tile(stored[:, span])
+        scores = self._scores(logits)
+        shares = []
+        if d.logsumexp is not None:
+            shares.append(call("exp", scores - row(logsumexp)) * row(d.logsumexp))
+        else:  # some operand must give the launch its width
+            shares.append(call("where", call("lt", logits, logits), logits, 0.0))
+        if d.picked is not None and self.labels is not None:
+            label = row((self.labels - span.start).to(d.picked.dtype))
+            shares.append(call("where", call("eq", column_index(), label), row(d.picked), 0.0))
+        if d.total is not None:
+            shares.append(row(d.total))
+        shares = derive(scores, total(shares), [logits])
+        dz, z = total([*shares, *([] if d_logits is None else [tile(d_logits[:, span])])]), logits
+        if self.logits_formula:
+            z = lift(0.0) if stored_z is None else tile(stored_z[:, span])
+            mapped = apply(self.logits_formula, [z])
+            (dz,) = derive(mapped, dz, [z])
+            if stored_z is None:  # a scale, which its derivative undoes
+                z = logits / derive(mapped, lift(1.0), [z])[0]
+        return Slope(piece, dz, z * dz)

@@ -1,0 +1,72 @@
+"""A map between two GEMMs, such as gate and up, SwiGLU, and down."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from coda_inductor.epilogue.language import gemm, store
+from coda_inductor.lowering.choice import Target
+from coda_inductor.reparam import norm as norms
+from coda_inductor.reparam.branches import Map
+from coda_inductor.reparam.differentiable import Forward, Gradients, differentiate
+from coda_inductor.reparam.launch import Results
+from coda_inductor.reparam.linear import Backward, plain, reread, small_gradients, weight_gradient
+from coda_inductor.reparam.operands import Input, Layout, Linear, Preparation, Returned
+from coda_inductor.reparam.projection import evaluate
+from coda_inductor.reparam.residual import Join
+
+
+class Mlp(NamedTuple):
+    """residual + f(r * ((h * gain) W^T)) V^T, with f and the sum each in its GEMM's epilogue
+
+    Backward: the epilogue of dy V applies the derivative of f, sums z * dz for the norm, and computes f again for the
+    gradient of V. So only z is saved, and f reads z as rounded for that.
+    """
+
+    source: Input
+    map: Map
+    tail: Linear
+    join: Join | None
+    layout: Layout
+    passed: Layout | None
+    """Given if the input is to be handed on."""
+
+    def apply(self, target: Target) -> Returned:
+        prepare = Preparation(self)
+        region = self._replace(
+            source=prepare.input(self.source, self.map.linears[0].dtype),
+            map=self.map.prepared(prepare),
+            tail=prepare.linear(self.tail),
+            join=self.join and self.join.prepared(prepare),
+        )
+        y, passed, hints = differentiate(target, region)
+        return Returned((self.layout.restore(y),), self.passed and self.passed.restore(passed), hints)
+
+    def forward(self, target: Target, gradients: Gradients) -> Forward:
+        source = norms.hinted(self.source, self.map.linears[0].dtype)
+        ((activated, zs),) = evaluate(target, source, [self.map], [self._reads_z(gradients)])
+        activated = activated.to(self.tail.dtype)
+        y, hints = self.join.forward(target, activated, self.tail) if self.join else (plain(activated, self.tail), None)
+        passed = source.x if self.passed else None
+        return Forward(
+            (y, passed, hints), (y, passed), (norms.statistics(source), zs), reread(source, gradients, self.map)
+        )
+
+    def backward(self, target: Target, gradients: Gradients, saved: Any, upstream: Any) -> None:
+        (hints, zs), (dy, d_passed, _) = saved, upstream
+        gradients.add(self.source.x, d_passed)
+        if dy is None:
+            return
+        dy = self.join.backward(gradients, dy, self.tail) if self.join else dy
+        small_gradients(gradients, self.tail, dy)
+        if not self._reads_z(gradients):
+            return
+        backward = Backward(target, self.source._replace(hints=hints), gradients)
+        slopes, activated = self.map.derived(gemm((dy, self.tail.weight.t())), zs)
+        also: Results = {"activated": store(activated, self.tail.dtype)} if gradients.wants(self.tail.weight) else {}
+        terms, (computed,) = backward.through([slopes], [also])
+        weight_gradient(gradients, self.tail, dy, computed.get("activated"))  # first, which frees its operand
+        backward.finish(terms)
+
+    def _reads_z(self, gradients: Gradients) -> bool:
+        return gradients.wants(self.source.x, self.source.norm, self.map, self.tail.weight)

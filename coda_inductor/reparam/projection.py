@@ -1,0 +1,89 @@
+"""Linear layers side by side on the same rows, such as q, k and v."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from coda_inductor.epilogue.language import column_sum, store
+from coda_inductor.lowering.choice import Target
+from coda_inductor.reparam import norm as norms
+from coda_inductor.reparam.branches import Branch
+from coda_inductor.reparam.differentiable import Forward, Gradients, differentiate
+from coda_inductor.reparam.launch import Results, launch
+from coda_inductor.reparam.linear import Backward, project, reread
+from coda_inductor.reparam.operands import Input, Layout, Preparation, Returned
+
+
+class Projection(NamedTuple):
+    """norm(h) W^T = r * ((h * gain) W^T), then each branch's rotation or map in the same epilogue
+
+    Backward: sum(n * dn) = sum(z * dz) in each row, so the norm's gradient is the epilogue of the one GEMM that makes dn.
+    The GEMM reads h * gain rounded once, and r scales its fp32 accumulator.
+    """
+
+    source: Input
+    branches: tuple[Branch, ...]
+    layouts: tuple[Layout, ...]
+    passed: Layout | None
+    """Given if the input is to be handed on."""
+    late: bool
+    """Whether the backward leaves the branches' results alone, and takes the norm's row sums after its GEMM."""
+
+    def apply(self, target: Target) -> Returned:
+        prepare = Preparation(self)
+        source = prepare.input(self.source, self.branches[0].linears[0].dtype)
+        region = self._replace(source=source, branches=tuple(branch.prepared(prepare) for branch in self.branches))
+        ys, passed = differentiate(target, region)
+        values = tuple(layout.restore(y) for layout, y in zip(self.layouts, ys, strict=True))
+        return Returned(values, self.passed and self.passed.restore(passed))
+
+    def forward(self, target: Target, gradients: Gradients) -> Forward:
+        source = norms.hinted(self.source, self.branches[0].linears[0].dtype)
+        trained = [gradients.wants(source.x, source.norm, branch) for branch in self.branches]
+        ys, zs = zip(*evaluate(target, source, self.branches, trained), strict=True)
+        early = Backward.reads_results(source, gradients, self.late)
+        kept = tuple(y if early and not branch.reads_z else None for branch, y in zip(self.branches, ys, strict=True))
+        passed = source.x if self.passed else None
+        differentiable = (passed, *(y for y, wanted in zip(ys, trained, strict=True) if wanted))
+        saved = (norms.statistics(source), kept, zs)
+        return Forward((ys, passed), differentiable, saved, reread(source, gradients, self.branches))
+
+    def backward(self, target: Target, gradients: Gradients, saved: Any, upstream: Any) -> None:
+        (hints, ys, zs), (dys, d_passed) = saved, upstream
+        gradients.add(self.source.x, d_passed)
+        backward = Backward(target, self.source._replace(hints=hints), gradients, late=self.late)
+        parts, vectors = [], []
+        for branch, dy, y, z in zip(self.branches, dys, ys, zs, strict=True):
+            if dy is not None and gradients.wants(self.source.x, self.source.norm, branch):
+                slopes, shares = branch.slopes(dy, y, z)
+                parts.append(slopes)
+                vectors.append([(vector, share) for vector, share in shares if gradients.wants(vector)])
+        also: list[Results] = [{i: column_sum(share) for i, (_, share) in enumerate(own)} for own in vectors]
+        terms, computed = backward.through(parts, also)
+        for own, results in zip(vectors, computed, strict=True):
+            for i, (vector, _) in enumerate(own):
+                gradients.add(vector, results[i])
+        backward.finish(terms)
+
+
+def evaluate(
+    target: Target, source: Input, branches: Sequence[Branch], trained: Sequence[bool]
+) -> list[tuple[Tensor, tuple[Tensor, ...]]]:
+    """Each branch's result, and its linear layers' results if its backward will read them."""
+    computed: dict[int, dict[Hashable, Tensor]] = {}
+    for count in sorted({len(branch.linears) for branch in branches}):  # a launch's parts have equally many
+        chosen = {i: branch for i, branch in enumerate(branches) if len(branch.linears) == count}
+        projected = iter(project(source, [linear for branch in chosen.values() for linear in branch.linears]))
+        parts = []
+        for i, branch in chosen.items():
+            dtype = branch.linears[0].dtype
+            zs = [next(projected) for _ in branch.linears]
+            results: Results = {j: store(z, dtype) for j, z in enumerate(zs) if branch.reads_z and trained[i]}
+            # Rounded whether or not they are stored, so that training and inference agree.
+            results["y"] = store(branch.result([z.round(dtype) for z in zs] if branch.reads_z else zs), dtype)
+            parts.append(results)
+        computed.update(zip(chosen, launch(target, *parts), strict=True))
+    return [(results.pop("y"), tuple(results.values())) for _, results in sorted(computed.items())]

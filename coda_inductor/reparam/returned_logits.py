@@ -1,0 +1,174 @@
+"""Logits that a graph returns.
+
+Were they a differentiable output, every backward would build a zero gradient of their size and add it. So they leave the
+compiled graph detached, and get a backward of their own outside it, which runs only if something uses them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.fx import Graph, Node
+
+from coda_inductor import torch_private as private
+from coda_inductor.epilogue.program import Formula
+from coda_inductor.graphs import example
+from coda_inductor.reparam import norm as norms
+from coda_inductor.reparam import tree
+from coda_inductor.reparam.formulas import evaluate
+from coda_inductor.reparam.head import Head
+from coda_inductor.reparam.linear import plain
+from coda_inductor.reparam.operands import Input, Linear, Preparation
+from coda_inductor.reparam.sites import Site
+from coda_inductor.reparam.splice import inside, reads_only_size
+
+
+class _Place(NamedTuple):
+    """An argument or a result of the compiled function."""
+
+    is_result: bool
+    position: int
+
+
+class _Recipe(NamedTuple):
+    source: Input
+    linear: Linear
+    formula: Formula | None
+
+    def logits(self) -> Tensor:
+        prepare, dtype = Preparation(self), self.linear.dtype
+        n = norms.normalised(norms.hinted(prepare.input(self.source, dtype), dtype), dtype)
+        return evaluate(self.formula, plain(n, prepare.linear(self.linear)))
+
+
+class Logits(NamedTuple):
+    positions: tuple[int, ...]
+    """Among the graph's results."""
+    recipe: _Recipe | None
+    """With a `_Place` for each operand. None if the logits left the graph with their gradient."""
+    added: int
+    """How many results were appended for the recipe."""
+
+
+def detached_if_possible(site: Site, *, root: bool) -> Site:
+    """`site`, with its logits detached if it is a head and no gradient reaches them inside the graph."""
+    if not isinstance(head := site.region, Head):
+        return site
+    own = inside(site.input, (leaf for leaf in tree.leaves(head) if isinstance(leaf, Node)), site.outputs)
+    operands = [leaf for leaf in tree.leaves(_recipe(head)) if isinstance(leaf, Node)]
+    for user in site.outputs[0].users:
+        if user.op == "output":
+            if not root or not all(isinstance(example(_carrier(node)), Tensor) for node in operands):
+                return site
+        elif user not in own and not reads_only_size(user) and _may_need_gradient(example(user)):
+            return site
+    return replace(site, region=head._replace(detached=True))
+
+
+def _may_need_gradient(value: Any) -> bool:
+    values = list(value) if isinstance(value, tuple | list) else [value]
+    return any(not isinstance(item, Tensor) or item.requires_grad for item in values)
+
+
+def _recipe(head: Head) -> _Recipe:
+    return _Recipe(head.source, head.linear, head.logits_formula)
+
+
+def _carrier(node: Node) -> Node:
+    """A symbolic float cannot leave a graph, but the tensor that it was read from can."""
+    return node.all_input_nodes[0] if node.target == "item" else node
+
+
+def export(graph: Graph, head: Head, logits: Node) -> Logits | None:
+    """Makes `graph` also return what is needed to differentiate `logits`, if it returns them and they need it."""
+    output = graph.output_node()
+    results: Any = output.args[0]
+    positions = tuple(i for i, result in enumerate(results) if result is logits)
+    if not positions or not example(logits).requires_grad:
+        return None
+    if not head.detached:
+        return Logits(positions, None, 0)
+    arguments = [node for node in graph.nodes if node.op == "placeholder"]
+    extended = list(results)
+
+    def place(node: Node) -> _Place:
+        node = _carrier(node)
+        if node.op == "placeholder":
+            return _Place(False, arguments.index(node))
+        if node not in extended:
+            extended.append(node)
+        return _Place(True, extended.index(node))
+
+    recipe = tree.replace(_recipe(head), Node, place)
+    output.args = (tuple(extended),)
+    return Logits(positions, recipe, len(extended) - len(results))
+
+
+def reattaching(compiled: Callable[..., Any], exported: Sequence[Logits]) -> Callable[..., Any]:
+    """`compiled`, with the results that the graph had before `export`."""
+    if not exported:
+        return compiled
+    added = sum(logits.added for logits in exported)
+    places = [_places(logits.recipe) for logits in exported]
+
+    def run(*arguments: Any) -> Any:
+        computed = compiled(*arguments)
+        results = list(computed)
+        for (positions, recipe, _), own in zip(exported, places, strict=True):
+            logits = computed[positions[0]]
+            _forbid_writes(logits, computed)
+            if recipe is not None:
+                with torch.enable_grad():
+                    logits = _Attach.apply(recipe, logits, *((arguments, computed)[kind][i] for kind, i in own))
+                for position in positions:
+                    results[position] = logits
+        return tuple(results[: len(results) - added])
+
+    return run
+
+
+def _places(recipe: _Recipe | None) -> list[_Place]:
+    found: list[_Place] = []
+    tree.replace(recipe, _Place, found.append)
+    return list(dict.fromkeys(found))
+
+
+def _forbid_writes(logits: Tensor, results: Sequence[Any]) -> None:
+    """The compiled backward reads the logits' memory through a tensor of its own, so autograd would miss a write."""
+    witness = logits.detach()
+    witness.data = logits.new_empty(0)  # counts the same writes, and keeps no memory alive
+    before = private.write_count(witness)
+
+    def check(_: Any) -> None:
+        if private.write_count(witness) != before:
+            raise RuntimeError(
+                "The logits have been modified by an inplace operation, and the loss's backward needs them as they "
+                "were. Modify a clone, or set the option coda.disable='loss'."
+            )
+
+    for node in {result.grad_fn for result in results if isinstance(result, Tensor) and result.grad_fn is not None}:
+        node.register_prehook(check)
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recipe: _Recipe, logits: Tensor, *operands: Tensor) -> Tensor:
+        ctx.recipe = recipe
+        ctx.save_for_backward(*operands)
+        return logits.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[2:]
+        operands = [saved.detach().requires_grad_(want) for saved, want in zip(ctx.saved_tensors, wanted, strict=True)]
+        values = dict(zip(_places(ctx.recipe), operands, strict=True))
+        with torch.enable_grad(), torch.autocast(d_logits.device.type, enabled=False):
+            logits = tree.replace(ctx.recipe, _Place, values.__getitem__).logits().view(d_logits.shape)
+            found = iter(torch.autograd.grad(logits, [x for x in operands if x.requires_grad], d_logits))
+        return None, None, *(next(found) if want else None for want in wanted)

@@ -1,0 +1,152 @@
+"""Replaces the matches of one graph with calls of regions."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from coda_inductor import torch_private as private
+from coda_inductor.findings import Declined, Fused, Kind, Refusal
+from coda_inductor.graphs import example
+from coda_inductor.lowering.run import Launch
+from coda_inductor.patterns.matches import Matches
+from coda_inductor.reparam import tree
+from coda_inductor.reparam.branches import Table
+from coda_inductor.reparam.call import coda_region, coda_table, encode
+from coda_inductor.reparam.head import Head
+from coda_inductor.reparam.operands import Hints, Input, Returned
+from coda_inductor.reparam.residual import Join
+from coda_inductor.reparam.returned_logits import Logits, export
+from coda_inductor.reparam.selection import additions, select
+from coda_inductor.reparam.sites import Site
+from coda_inductor.reparam.splice import Numbers, Splice
+from coda_inductor.reparam.trial import Trial, Trials
+
+
+@dataclass(frozen=True)
+class Record:
+    """One region of a rewritten graph."""
+
+    name: str
+    """Of the node that calls it."""
+    kind: str
+    """``Projection``, ``Mlp``, ``Residual`` or ``Head``."""
+    sites: tuple[Fused, ...]
+    identity: str
+    replaced: tuple[str, ...]
+    """Names of nodes in the graph as it was."""
+    forward: tuple[Launch, ...]
+    backward: tuple[Launch, ...]
+    saved_bytes: int
+    """Of the activations that its backward reads, at the traced sizes. A norm's input counts with the norm."""
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    records: list[Record]
+    declined: list[Declined]
+    logits: list[Logits]
+    """What `returned_logits.reattaching` must restore around the compiled graph."""
+
+
+def rewrite(graph: Graph, found: Matches, trials: Trials, *, root: bool) -> Rewritten:
+    """Rewrites in place. Only the `root` graph's outputs go to the caller of the compiled function."""
+    chosen, declined = select(graph, found, trials, root=root)
+    rewriter = _Rewriter(graph)
+    records = []
+    for site, trial in chosen:
+        try:
+            records.append(rewriter.replace(site, trial))
+        except Refusal as refusal:
+            declined += [Declined(kind, source, refusal.code, refusal.reason) for kind, source in site.kinds]
+    logits = [export(graph, *rewriter.current(head)) for head in rewriter.heads] if root else []
+    return Rewritten(records, declined, [found for found in logits if found])
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph) -> None:
+        self.numbers = Numbers(graph)
+        self.heads: list[tuple[Head, Node]] = []
+        self._replaced: dict[Node, Node] = {}
+        self._passed: dict[Node, Node] = {}
+        self._hints: dict[Node, tuple[Any, Hints]] = {}
+        self._tables: dict[str, Node] = {}
+
+    def current(self, operands: Any) -> Any:
+        """`operands` in terms of the nodes that are in the graph now."""
+        return tree.replace(operands, Node, lambda node: self._replaced.get(node, node))
+
+    def replace(self, site: Site, trial: Trial) -> Record:
+        region = self.current(site.region)
+        splice = Splice(self.current(site.input), region, site.outputs, self.numbers)
+        names = tuple(node.name for node in splice.inside)
+        call = tree.replace(region, Table, lambda table: self._table(table, splice))
+        call = tree.replace(call, Input, self._hinted)
+        call = tree.replace(call, Join, lambda join: self._joined(join, region, splice))
+        values = tuple(tree.leaves(trial.returned))
+        node = splice.insert(coda_region, encode(splice.with_sizes(call)), encode(trial.target), value=values)
+        items = (None if v is None else splice.insert(operator.getitem, node, i, value=v) for i, v in enumerate(values))
+        returned: Any = tree.replace(trial.returned, torch.Tensor | type(None), lambda _: next(items))
+        for old, new in zip(site.outputs, returned.values, strict=True):
+            new.meta.update(old.meta)
+            self._replaced[old] = new
+        splice.finish(returned.values)
+        self._remember(region, splice.start, returned)
+        sites = tuple(Fused(kind, source, _family(kind, trial)) for kind, source in site.kinds)
+        identity = inspect.getdoc(region) or ""
+        return Record(
+            node.name, type(region).__name__, sites, identity, names, trial.forward, trial.backward, trial.saved_bytes
+        )
+
+    def _remember(self, region: Any, start: Node, returned: Returned) -> None:
+        result: Any = returned.values[0]
+        passed: Any = returned.passed
+        if returned.hints is not None:
+            self._hints[result] = (_identity(region.join.next.norm), returned.hints)
+        if passed is not None:
+            passed.meta["example_value"] = example(start)
+            self._passed[start] = passed
+            for user in additions(start):
+                if user > passed:
+                    user.replace_input_with(start, passed)
+        if isinstance(region, Head):
+            self.heads.append((region, result))
+
+    def _hinted(self, source: Any) -> Input:
+        norm, hints = self._hints.get(source.x, (None, None))
+        return source._replace(hints=hints) if source.norm and norm == _identity(source.norm) else source
+
+    def _joined(self, join: Any, region: Any, splice: Splice) -> Join:
+        if join.next and join.next.norm.centred and join.residual in self._hints:
+            join = join._replace(mean=self._hints[join.residual][1].mean)
+        passed = self._passed.get(join.residual)
+        own_input = hasattr(region, "source") and region.source.x is join.residual
+        return (
+            join._replace(residual=passed) if passed is not None and passed < splice.anchor and not own_input else join
+        )
+
+    def _table(self, table: Table, splice: Splice) -> Node:
+        """Layers share their rotation's tables, so each is built once."""
+        key = repr(table)
+        if key not in self._tables or self._tables[key] > splice.anchor:
+            with private.faking(example(splice.start)):
+                value = tree.replace(table, Node, example).build()
+            self._tables[key] = splice.insert(coda_table, encode(splice.with_sizes(table)), value=value)
+        return self._tables[key]
+
+
+def _identity(norm: Any) -> Any:
+    """All of a norm that its hints depend on."""
+    return norm._replace(shift=None)
+
+
+def _family(kind: Kind, trial: Trial) -> str:
+    """The family of a site's GEMMs. Where only some could have the CuTe kernels, that is the other one."""
+    launches = trial.forward[-1:] if kind == "residual" else trial.forward[:1] + trial.backward
+    families = {launch.family for launch in launches if launch.program.a and launch.plan}
+    return max(families, key=["cute", "triton"].index, default="reference")

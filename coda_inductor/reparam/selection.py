@@ -1,0 +1,122 @@
+"""Decides which sites are rewritten: as much of each match as the kernels take."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from coda_inductor.findings import Declined, Refusal, Source
+from coda_inductor.graphs import example
+from coda_inductor.patterns.matches import Branch, Map, Matches, Plain, Projection, Residual
+from coda_inductor.reparam import returned_logits, sites
+from coda_inductor.reparam.sites import Site
+from coda_inductor.reparam.splice import storages
+from coda_inductor.reparam.trial import Trial, Trials
+
+_TAIL = "tail"
+_ADDITIONS = (operator.add, torch.add, "add")
+
+
+class Choice(NamedTuple):
+    site: Site
+    trial: Trial
+
+
+def select(graph: Graph, found: Matches, trials: Trials, *, root: bool) -> tuple[list[Choice], list[Declined]]:
+    """The sites in graph order, and what was dropped. The graph is not changed."""
+    selection = _Selection(graph, found, trials, root)
+    # From the end, because a sum makes hints only for a norm that has been accepted.
+    for match in sorted([*found.projections, *found.residuals], key=_start, reverse=True):
+        if isinstance(match, Projection):
+            selection.projection(match)
+        elif match.linear not in selection.tails:
+            selection.residual(match)
+    return sorted(selection.chosen, key=lambda choice: min(choice.site.outputs)), selection.declined[::-1]
+
+
+def additions(node: Node) -> list[Node]:
+    """The sums that read `node`, whose gradients a region can take in its epilogue."""
+    return [user for user in node.users if user.target in _ADDITIONS and "out" not in user.kwargs]
+
+
+def _start(match: Projection | Residual) -> Node:
+    return match.branches[0].linears[0].output if isinstance(match, Projection) else match.output
+
+
+class _Selection:
+    def __init__(self, graph: Graph, found: Matches, trials: Trials, root: bool) -> None:
+        self.trials, self.root = trials, root
+        self.chosen: list[Choice] = []
+        self.declined: list[Declined] = []
+        maps = (branch for match in found.projections for branch in match.branches if isinstance(branch, Map))
+        self.tails = {branch.tail for branch in maps}
+        self._sums = {residual.linear: residual for residual in found.residuals}
+        self._normed: dict[object, Projection] = {}
+        self._returned = storages(graph.output_node().all_input_nodes)
+
+    def residual(self, match: Residual) -> None:
+        try:
+            self._accept(sites.of_residual(match, self._normed.get(match.next_norm)))
+        except Refusal as refusal:
+            self.declined.append(Declined("residual", match.source, refusal.code, refusal.reason))
+
+    def projection(self, match: Projection) -> None:
+        refusals: dict[tuple[str, Source], Refusal] = {}
+        kept = None
+        for reduced in _reductions(match):
+            try:
+                self._accept(self._site(reduced))
+            except Refusal as refusal:
+                refusals.update(dict.fromkeys(sites.kinds(reduced), refusal))
+            else:
+                kept = reduced
+                break
+        if kept and kept.norm:
+            self._normed[kept.norm] = kept
+        for kind, source in reversed(sites.kinds(match)):
+            if kept is None or (kind, source) not in sites.kinds(kept):
+                self.declined.append(Declined(kind, source, refusals[kind, source].code, refusals[kind, source].reason))
+        if (left := self._sum_after(match)) and not (kept and self._sum_after(kept)):
+            self.residual(left)
+
+    def _sum_after(self, match: Projection) -> Residual | None:
+        branch = match.branches[0]
+        return self._sums.get(branch.tail) if isinstance(branch, Map) and branch.tail else None
+
+    def _site(self, match: Projection) -> Site:
+        residual = self._sum_after(match)
+        following = self._normed.get(residual.next_norm) if residual else None
+        hand_on = False
+        if match.norm and example(match.norm.input).requires_grad and example(match.norm.output).requires_grad:
+            own = residual and residual.output
+            hand_on = any(user > match.norm.output and user is not own for user in additions(match.norm.input))
+        site = sites.of_projection(match, residual, following, hand_on=hand_on, returned=self._returned)
+        return returned_logits.detached_if_possible(site, root=self.root)
+
+    def _accept(self, site: Site) -> None:
+        self.chosen.append(Choice(site, self.trials.of(site)))
+
+
+def _reductions(match: Projection) -> Iterator[Projection]:
+    """`match`, and then with ever more of it left to Inductor."""
+    first = match.branches[0]
+    features: list[str] = list(dict(sites.kinds(match)))
+    features += [_TAIL] if isinstance(first, Map) and first.tail else []
+    for count in range(len(features)):
+        for dropped in itertools.combinations(features, count):
+            norm = match.norm if match.norm and match.norm.kind not in dropped else None
+            reduced = Projection(norm, tuple(kept for branch in match.branches for kept in _without(branch, dropped)))
+            if sites.kinds(reduced):
+                yield reduced
+
+
+def _without(branch: Branch, dropped: tuple[str, ...]) -> list[Branch]:
+    if not isinstance(branch, Plain) and sites.kind_of(branch) in dropped:
+        return [Plain(linear) for linear in branch.linears]
+    return [replace(branch, tail=None) if isinstance(branch, Map) and _TAIL in dropped else branch]

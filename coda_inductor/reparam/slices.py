@@ -1,0 +1,33 @@
+"""A weight's gradient, made one slice of its rows at a time."""
+
+import torch
+from torch import Tensor
+
+MULTIPLE = 256
+"""Chunks are whole tiles, but for the last."""
+NARROWEST = 8192
+"""Below this, reading and writing the fp32 sum between chunks no longer hides behind the chunk's GEMM."""
+MOST = 8
+
+_library = torch.library.Library("coda", "FRAGMENT")
+_library.define("matmul_into(Tensor(a!) out, int start, Tensor a, Tensor b) -> ()")
+
+
+def chunks(size: int) -> list[slice]:
+    """Equal slices that cover `size`, and a last one that may be shorter."""
+    count = min(MOST, -(-size // NARROWEST))
+    step = -(-size // (count * MULTIPLE)) * MULTIPLE
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def matmul_into(out: Tensor, start: int, a: Tensor, b: Tensor) -> None:
+    """Writes ``a @ b`` into the rows of `out` from `start`. As an op of its own, it costs no copy under Inductor."""
+    torch.ops.coda.matmul_into(out, start, a, b)
+
+
+def _matmul_into(out: Tensor, start: int, a: Tensor, b: Tensor) -> None:
+    torch.mm(a, b, out=out[start : start + a.shape[0]])
+
+
+_library.impl("matmul_into", _matmul_into, "CompositeExplicitAutograd")
+torch.library.register_fake("coda::matmul_into", lambda out, start, a, b: None, lib=_library)

@@ -1,0 +1,138 @@
+"""Graph surgery: where a site's call goes, and the removal of the nodes that it stands for."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch.fx import Graph, Node
+
+from coda_inductor import torch_private as private
+from coda_inductor.findings import Refusal
+from coda_inductor.graphs import example, source
+from coda_inductor.reparam import codes, tree
+
+
+def reads_only_size(node: Node) -> bool:
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim")
+    return node.op != "output" and getattr(node.target, "__name__", node.target) in ("size", "numel", "dim")
+
+
+def inside(start: Node, inputs: Iterable[Node], outputs: Sequence[Node]) -> list[Node]:
+    """The nodes on the way from `start` to `outputs`, which are included, in graph order."""
+    stops = set(inputs)
+    reached, pending = set(outputs), list(outputs)
+    while pending:
+        for node in pending.pop().all_input_nodes:
+            if node not in reached and node not in stops and node > start and not reads_only_size(node):
+                reached.add(node)
+                pending.append(node)
+    derived = {start: None}
+    for node in sorted(reached):
+        if node in outputs or any(argument in derived for argument in node.all_input_nodes):
+            derived[node] = None
+    return list(derived)[1:]
+
+
+class Splice:
+    """The replacement of the nodes between `start` and `outputs`. Constructing it changes nothing, and may refuse."""
+
+    def __init__(self, start: Node, region: Any, outputs: Sequence[Node], numbers: Numbers) -> None:
+        self.start, self.outputs, self.numbers = start, outputs, numbers
+        self.inputs = list(dict.fromkeys(leaf for leaf in tree.leaves(region) if isinstance(leaf, Node)))
+        self.inside = inside(start, self.inputs, outputs)
+        last = max(self.inputs)
+        # One of the match's own nodes, so that the call runs under their grad mode.
+        anchor = next((node for node in self.inside if node > last), None)
+        readers = (user for output in outputs for user in output.users if user not in self.inside)
+        first = min((reader for reader in readers if not reads_only_size(reader)), default=None)
+        if anchor is None or (first is not None and first < anchor):
+            where = f"{source(first)} reads a result" if first else "the results are complete"
+            raise Refusal(codes.ORDER, f"{where} before {source(last)} has made an input")
+        self.anchor = anchor
+        for leaf in tree.leaves(region):
+            if isinstance(leaf, SymInt) and not self._size(leaf, anchor):
+                raise Refusal(codes.SIZE, f"no input of the site has the size {leaf}")
+
+    def insert(self, target: Callable[..., Any] | str, *args: Any, value: Any, before: Node | None = None) -> Node:
+        graph, op = self.start.graph, "call_method" if isinstance(target, str) else "call_function"
+        with graph.inserting_before(before or self.anchor):
+            node = graph.create_node(op, target, args)
+        node.meta.update({k: v for k, v in self.anchor.meta.items() if k in _INHERITED}, example_value=value)
+        return node
+
+    def with_sizes(self, region: Any, before: Node | None = None) -> Any:
+        """`region` with a node for each symbolic size."""
+        where = before or self.anchor
+
+        def node(size: SymInt) -> Any:
+            make = self._size(size, where)
+            assert make is not None
+            return make()
+
+        return tree.replace(region, SymInt, node)
+
+    def finish(self, replacements: Sequence[Node]) -> None:
+        for old in self.inside:
+            new = replacements[self.outputs.index(old)] if old in self.outputs else None
+            for user in list(old.users):
+                if reads_only_size(user) and (new is None or user < new):
+                    self._spare(old, user)
+                elif new is not None and user not in self.inside:
+                    user.replace_input_with(old, new)
+        for node in reversed(self.inside):
+            if not node.users:
+                node.graph.erase_node(node)
+
+    def _spare(self, old: Node, reader: Node) -> None:
+        """Lets `reader` take the shape from a tensor that costs nothing. Failing that, `old` stays for it."""
+        shape = tuple(example(old).shape)
+        if all(isinstance(size, int) or self._size(size, reader) for size in shape):
+            sizes = self.with_sizes(shape, reader)
+            reader.replace_input_with(
+                old, self.insert("new_empty", self.start, sizes, value=example(old), before=reader)
+            )
+
+    def _size(self, size: SymInt, before: Node) -> Callable[[], Any] | None:
+        """A way to get `size` at that place in the graph."""
+        if (constant := private.constant_size(size)) is not None:
+            return lambda: constant
+        if (known := self.numbers.get(size)) is not None and known < before:
+            return lambda: known
+        shape = example(self.start).shape
+        for axis, own in enumerate(shape):
+            if str(own) == str(size):
+                return lambda: self.insert("size", self.start, axis, value=size, before=before)
+        if str(shape[:-1].numel()) != str(size):
+            return None
+
+        def rows() -> Node:
+            count = self.insert("numel", self.start, value=shape.numel(), before=before)
+            return self.insert(operator.floordiv, count, private.number_hint(shape[-1]), value=size, before=before)
+
+        return rows
+
+
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+
+class Numbers:
+    """The first node of a graph that has each symbolic size as its value."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._nodes = [node for node in graph.nodes if isinstance(example(node), torch.SymInt)]
+        self._first = {str(example(node)): node for node in reversed(self._nodes)}
+
+    def get(self, size: SymInt) -> Node | None:
+        return self._first.get(str(size))
+
+
+def storages(nodes: Iterable[Node]) -> set[Any]:
+    values = (example(node) for node in nodes)
+    return {
+        value.untyped_storage() for value in values if isinstance(value, Tensor) and private.is_plain_example(value)
+    }

@@ -1,0 +1,84 @@
+"""Runs a site forward and backward on fake tensors, which shows its launches and whether any kernel refuses."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from coda_inductor import torch_private as private
+from coda_inductor.findings import Refusal
+from coda_inductor.graphs import example
+from coda_inductor.lowering.choice import Target
+from coda_inductor.lowering.run import Launch, recording
+from coda_inductor.reparam import call, codes, tree
+from coda_inductor.reparam.differentiable import saving
+from coda_inductor.reparam.operands import Returned
+from coda_inductor.reparam.sites import Site
+
+
+class Trial(NamedTuple):
+    target: Target
+    returned: Returned
+    forward: tuple[Launch, ...]
+    backward: tuple[Launch, ...]
+    saved_bytes: int
+    """Of the activations that the backward reads, at the traced sizes."""
+
+
+class Trials:
+    """Sites that differ only in which nodes they read share one trial, so a model costs as many as one layer."""
+
+    def __init__(self, target: Target | str) -> None:
+        """`target` is one for every site, or the value of ``coda.kernels`` to use on each site's own device."""
+        self._target = target
+        self.targets: set[Target] = set()
+        self._known: dict[str, Trial | Refusal] = {}
+
+    def of(self, site: Site) -> Trial:
+        """Raises the `Refusal` of a kernel that should not run the site."""
+        device = example(site.input).device
+        target = Target.on(device, self._target) if isinstance(self._target, str) else self._target
+        self.targets.add(target)
+        trains = any(example(output).requires_grad for output in site.outputs)
+        nodes: dict[Node, int] = {}
+        signature = tree.replace(site.region, Node, lambda n: (nodes.setdefault(n, len(nodes)), _kind(example(n))))
+        key = repr((trains, signature))
+        if key not in self._known:
+            try:
+                with private.faking(example(site.input)), torch.set_grad_enabled(trains):
+                    self._known[key] = self._run(site, list(nodes), target)
+            except Refusal as refusal:
+                self._known[key] = refusal
+            except GuardOnDataDependentSymNode:
+                self._known[key] = Refusal(codes.SIZE, f"the input has the shape {tuple(example(site.input).shape)}")
+        if isinstance(known := self._known[key], Refusal):
+            raise Refusal(known.code, known.reason)
+        return known
+
+    def _run(self, site: Site, nodes: list[Node], target: Target) -> Trial:
+        values = {node: _leaf(example(node)) for node in nodes}
+        with recording() as forward, saving() as saved:
+            returned = call.apply(tree.replace(site.region, Node, values.__getitem__), target)
+        outputs = [tensor for tensor in tree.tensors(returned) if tensor.requires_grad]
+        inputs = [tensor for tensor in tree.tensors(tuple(values.values())) if tensor.requires_grad]
+        with recording() as backward:
+            if outputs:
+                torch.autograd.grad(
+                    outputs, inputs, [torch.empty_like(output) for output in outputs], allow_unused=True
+                )
+        size = sum(private.number_hint(tensor.numel()) * tensor.element_size() for tensor in saved)
+        return Trial(target, returned, tuple(forward), tuple(backward), size)
+
+
+def _kind(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return type(value).__name__ if isinstance(value, torch.SymFloat) else value
+    return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+
+
+def _leaf(value: Any) -> Any:
+    return value.detach().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value

@@ -1,0 +1,90 @@
+"""The pass: finds the patterns of a Dynamo graph and of the bodies that it calls, and rewrites them in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import GraphModule
+
+from coda_inductor.attention import rewrite as attention
+from coda_inductor.findings import Declined, Fused
+from coda_inductor.lowering.choice import Target
+from coda_inductor.options import Options
+from coda_inductor.patterns.find import find
+from coda_inductor.patterns.matches import Matches
+from coda_inductor.reparam import call, codes, sites
+from coda_inductor.reparam.returned_logits import Logits, reattaching
+from coda_inductor.reparam.rewrite import Record, rewrite
+from coda_inductor.reparam.trial import Trials
+
+CACHEABLE = (*call.CACHEABLE, *attention.CACHEABLE)
+"""Every function that the pass puts into a graph."""
+
+_CHECKPOINT = "tag_activation_checkpoint"
+_TRANSPARENT = (_CHECKPOINT, "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled", "invoke_subgraph")
+"""Higher-order ops whose bodies autograd sees as they are. The others would trace past a region's own backward."""
+
+
+@dataclass
+class Transformed:
+    fused: list[Fused] = field(default_factory=list)
+    declined: list[Declined] = field(default_factory=list)
+    regions: dict[str, list[Record]] = field(default_factory=dict)
+    """By the path of the body that holds them, which is empty for the graph itself."""
+    targets: set[Target] = field(default_factory=set)
+    checkpointed: bool = False
+    """Whether a region lies in a checkpointed body."""
+    logits: list[Logits] = field(default_factory=list)
+
+    def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """The rewritten graph may have more results than the original. This gives `compiled` the original's."""
+        return reattaching(compiled, self.logits)
+
+
+def transform(
+    module: GraphModule, options: Options, target: Target | None = None, *, cudagraphs: bool = False
+) -> Transformed:
+    """`target` defaults to each site's own device. Raises `KernelUnavailable` if a forced family cannot run there."""
+    result, trials = Transformed(), Trials(target or options.kernels)
+    for path, body, callers in list(_bodies(module, "", (), set())):
+        found = find(body.graph, options.disable)
+        result.declined += found.declined
+        if opaque := [caller for caller in callers if caller not in _TRANSPARENT]:
+            result.declined += _refuse(found, f"the site is in the body of {opaque[0]}")
+            continue
+        done = rewrite(body.graph, found, trials, root=body is module)
+        result.fused += [site for record in done.records for site in record.sites]
+        result.declined += done.declined
+        result.logits += done.logits
+        if done.records:
+            result.regions[path] = done.records
+            result.checkpointed |= _CHECKPOINT in callers
+            body.graph.lint()
+            body.recompile()
+    if "mask" not in options.disable:
+        masks = attention.rewrite(module, cudagraphs=cudagraphs)
+        result.fused += [finding for finding in masks if isinstance(finding, Fused)]
+        result.declined += [finding for finding in masks if isinstance(finding, Declined)]
+    result.targets = trials.targets
+    return result
+
+
+def _bodies(
+    module: GraphModule, path: str, callers: tuple[str, ...], seen: set[GraphModule]
+) -> Iterator[tuple[str, GraphModule, tuple[str, ...]]]:
+    """`module` and each body under it, with the names of the higher-order ops around it."""
+    seen.add(module)
+    for node in module.graph.find_nodes(op="get_attr"):
+        body = getattr(module, node.target, None)
+        if isinstance(body, GraphModule) and body not in seen:
+            users = (getattr(user.target, "__name__", str(user.target)) for user in node.users)
+            yield from _bodies(body, f"{path}.{node.target}".lstrip("."), (*callers, *users), seen)
+    yield path, module, callers
+
+
+def _refuse(found: Matches, reason: str) -> list[Declined]:
+    kinds = [kind for projection in found.projections for kind in sites.kinds(projection)]
+    kinds += [("residual", residual.source) for residual in found.residuals]
+    return [Declined(kind, source, codes.TRANSFORM, reason) for kind, source in kinds]

@@ -1,0 +1,163 @@
+"""Models, and ways to compile and compare them, that the tests share."""
+
+import copy
+from collections import Counter
+from contextlib import nullcontext
+
+import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+
+from coda_inductor.options import split
+from coda_inductor.reparam.checkpoints import save_block_outputs
+from coda_inductor.transform import transform
+
+TINY = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "use_cache": False,
+}
+
+
+def unsettle(model):
+    """Moves norm weights away from one and biases away from zero, where a dropped one would go unnoticed."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(0.3 * torch.randn_like(parameter))
+    return model
+
+
+def tiny_model(model_type, dtype=torch.float32, **config):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    special = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None, "initializer_range": 0.1}
+    settings = AutoConfig.for_model(model_type, **(TINY | special | config))
+    return unsettle(AutoModelForCausalLM.from_config(settings)).to(dtype)
+
+
+def tiny_llama(dtype=torch.float32, **config):
+    return tiny_model("llama", dtype, **config)
+
+
+def llama_counts(layers=2, *, loss=True):
+    counts = {"rmsnorm": 2 * layers + 1, "residual": 2 * layers, "gated": layers, "rope": layers}
+    return counts | ({"loss": 1} if loss else {})
+
+
+def batch(model, rows=2, length=9):
+    """Token ids, and labels of which some are ignored."""
+    ids = torch.randint(model.config.vocab_size, (rows, length), device=model.device)
+    labels = ids.clone()
+    labels[:1, : length // 3] = -100
+    return {"input_ids": ids, "labels": labels}
+
+
+class Traced:
+    """A backend that runs the pass, AOTAutograd and Inductor's partitioner, but generates no code.
+
+    ``Traced(disable="rope")`` sets ``coda.disable``. It keeps what it saw of each graph.
+    """
+
+    def __init__(self, target=None, **options):
+        self.options = split({f"coda.{name}": value for name, value in options.items()})[0]
+        self.target = target
+        self.results, self.graphs, self.forwards, self.backwards = [], [], [], []
+
+    def __call__(self, module, inputs):
+        result = transform(module, self.options, self.target)
+        compiler = aot_autograd(
+            fw_compiler=self._keeping(self.forwards), bw_compiler=self._keeping(self.backwards), partition_fn=_partition
+        )
+        compiled = compiler(module, inputs)
+        self.results.append(result)
+        self.graphs.append(module)
+        return result.wrap(compiled)
+
+    @staticmethod
+    def _keeping(kept):
+        def keep(module, inputs):
+            kept.append(module)
+            return make_boxed_func(module.forward)
+
+        return keep
+
+    @property
+    def fused(self):
+        """How many sites of each kind fused, masks aside."""
+        return dict(Counter(site.kind for result in self.results for site in result.fused if site.kind != "mask"))
+
+    @property
+    def declined(self):
+        """The kind and code of each declined site, masks aside."""
+        return [(s.kind, s.code.name) for result in self.results for s in result.declined if s.kind != "mask"]
+
+    @property
+    def regions(self):
+        return [record for result in self.results for records in result.regions.values() for record in records]
+
+
+def _partition(joint, inputs, **settings):
+    save_block_outputs(joint.graph)
+    return min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def step(model, *args, call=None, context=nullcontext, **kwargs):
+    """Every output and gradient of one step, by name. A model with no loss gets a fixed random one."""
+    model.zero_grad(set_to_none=True)
+    args = [x.detach().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x for x in args]
+    with context():
+        result = (model if call is None else call)(*args, **kwargs)
+    if hasattr(result, "logits"):
+        outputs = {"logits": result.logits} | ({} if result.loss is None else {"loss": result.loss})
+    else:
+        outputs = {f"output {i}": x for i, x in enumerate(result if isinstance(result, tuple) else [result])}
+    random = torch.Generator().manual_seed(1)
+    weighted = [(x * torch.randn(x.shape, generator=random).to(x)).sum() for x in outputs.values() if x.requires_grad]
+    if weighted:
+        (outputs["loss"] if "loss" in outputs else sum(weighted)).backward()
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    gradients |= {f"input {i}": x.grad for i, x in enumerate(args) if isinstance(x, torch.Tensor)}
+    return outputs | {f"d {name}": gradient for name, gradient in gradients.items()}
+
+
+def error(value, reference):
+    """The relative error, in the 2-norm."""
+    return ((value.double() - reference.double()).norm() / reference.double().norm().clamp_min(1e-30)).item()
+
+
+def assert_same(found, expected, tolerance):
+    assert found.keys() == expected.keys()
+    for name, reference in expected.items():
+        value = found[name]
+        assert (value is None) == (reference is None), name
+        if reference is not None:
+            kinds = [(x.shape, x.dtype, x.requires_grad) for x in (value, reference)]
+            assert kinds[0] == kinds[1], name
+            assert error(value, reference) <= tolerance, name
+
+
+def check(model, *args, tolerance=None, backend=None, dynamic=None, context=nullcontext, **kwargs):
+    """Asserts that a compiled step equals an eager one in fp64 or fp32, and returns the backend."""
+    backend = backend or Traced()
+    tolerance = tolerance or {torch.float64: 1e-12, torch.float32: 2e-5}[next(model.parameters()).dtype]
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+    expected = step(model, *args, context=context, **kwargs)
+    assert_same(step(model, *args, call=compiled, context=context, **kwargs), expected, tolerance)
+    return backend
+
+
+def error_ratios(model, compiled, *args, context=nullcontext, **kwargs):
+    """For each output and gradient of a low-precision step: its error against fp32, over eager's."""
+    wide = [x.float() if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in args]
+    exact = step(copy.deepcopy(model).float(), *wide, **kwargs)
+    eager = step(model, *args, context=context, **kwargs)
+    found = step(model, *args, call=compiled, context=context, **kwargs)
+    assert [x is None or x.dtype for x in found.values()] == [x is None or x.dtype for x in eager.values()]
+    names = [name for name, value in exact.items() if value is not None and value.dim()]
+    return {name: error(found[name], exact[name]) / error(eager[name], exact[name]) for name in names}

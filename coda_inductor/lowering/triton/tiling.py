@@ -120,11 +120,11 @@ def _gemm(program: Program, period: int, bucket: int, capability: int) -> Tiling
     # A descriptor costs the host some microseconds at each launch, which only a long kernel earns back.
     tma = capability in (90, 100) and itemsize == 2 and vectors and bucket > 512 and columns % 8 == 0
     large = rows * lanes * accumulators > 128 * 128
-    loaded = max(sum(op.name == "tile" for op in part.ops) for part in program.parts)
-    strip = max(32 if large and loaded > 1 else 64, period) if lanes % period == 0 else lanes
+    strip = max(64, period) if lanes % period == 0 else lanes
     # Overlapping tiles slows a loop with several accumulators down, and multiplies the buffers of several A's.
-    # It also keeps the loop's state alive through the epilogue, which a wide strip has no registers for.
-    persistent = tma and large and capability == 90 and accumulators == len(program.a) == 1 and strip <= 64
+    # It also keeps the loop's state alive through the epilogue, which must leave registers for that.
+    light = strip <= 64 and all(_loaded_tiles(program, part) <= 1 for part in program.parts)
+    persistent = tma and large and light and capability == 90 and accumulators == len(program.a) == 1
     warps = 8 if rows * lanes * accumulators >= 128 * 128 else 4
     return Tiling(rows, columns, lanes, min(strip, lanes), warps, depth, stages, int(tma), int(persistent), int(tf32))
 
@@ -142,6 +142,10 @@ def _shape(program: Program, period: int, bucket: int, capacity: int) -> tuple[i
         if fitted == rows and tiles >= _BUSY_TILES:
             break
     return fitted, lanes
+
+
+def _loaded_tiles(program: Program, part: Part) -> int:
+    return sum(op.name == "tile" and program.operands[op.attrs[0]].width == part.width for op in part.ops)
 
 
 def _loads_are_vectors(program: Program, itemsize: int) -> bool:

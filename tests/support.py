@@ -161,3 +161,35 @@ def error_ratios(model, compiled, *args, context=nullcontext, **kwargs):
     assert [x is None or x.dtype for x in found.values()] == [x is None or x.dtype for x in eager.values()]
     names = [name for name, value in exact.items() if value is not None and value.dim()]
     return {name: error(found[name], exact[name]) / error(eager[name], exact[name]) for name in names}
+
+
+def counting_batches(model, steps, rows, length, tokens=64):
+    """Sequences that count up in steps of one to three, which a small model learns quickly."""
+    random = torch.Generator().manual_seed(2)
+    starts = torch.randint(tokens, (steps, rows, 1), generator=random)
+    strides = torch.randint(1, 4, (steps, rows, 1), generator=random)
+    return ((starts + strides * torch.arange(length)) % tokens).to(model.device)
+
+
+def train(model, batches, backend=None, lr=1e-3, **settings):
+    """The losses of training a copy of `model` with AdamW, and how far each parameter moved.
+
+    The optimizer holds fp32 weights, so that bf16 does not round its updates away.
+    """
+    model = copy.deepcopy(model)
+    call = model if backend is None else torch.compile(model, backend=backend, fullgraph=True, **settings)
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    starts = [parameter.detach().float().clone() for parameter in parameters]
+    masters = [start.clone() for start in starts]
+    optimizer = torch.optim.AdamW(masters, lr=lr, weight_decay=0.0)
+    losses = []
+    for ids in batches:
+        loss = call(input_ids=ids, labels=ids).loss
+        for master, gradient in zip(masters, torch.autograd.grad(loss, parameters), strict=True):
+            master.grad = gradient.float()
+        optimizer.step()
+        with torch.no_grad():
+            for parameter, master in zip(parameters, masters, strict=True):
+                parameter.copy_(master)
+        losses.append(loss.detach())
+    return torch.stack(losses), {name: m - s for name, m, s in zip(names, masters, starts, strict=True)}

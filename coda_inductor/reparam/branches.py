@@ -1,4 +1,4 @@
-"""What can follow the linear layers of a projection. Each gives its epilogue, and the slopes that its backward sends."""
+"""What can follow the linear layers of a projection: each branch's epilogue, and the slopes of its backward."""
 
 from __future__ import annotations
 

@@ -112,7 +112,7 @@ class Slope(NamedTuple):
 
 
 class Backward:
-    """The backward of the layers that read one `Input`: `through` their results, then one GEMM in `finish`."""
+    """The backward of the layers that read one `Input`: `through` their results, then one GEMM to `finish`."""
 
     def __init__(self, target: Target, source: Input, gradients: Gradients, *, late: bool = False) -> None:
         self.target, self.source, self.gradients = target, source, gradients
@@ -121,7 +121,7 @@ class Backward:
 
     @staticmethod
     def reads_results(source: Input, gradients: Gradients, late: bool = False) -> bool:
-        """Whether the norm's row sums come from the layers' results, before the GEMM, and not `late`, after it."""
+        """Whether the norm's row sums come from the layers' results before the GEMM, or else `late`, after it."""
         return source.norm is not None and gradients.wants(source.x) and not late
 
     @property
@@ -181,7 +181,7 @@ class Backward:
     def input_gradient(
         self, terms: Sequence[Term], carried: Tensor | None = None, keep: torch.dtype | None = None
     ) -> Tensor | None:
-        """Sends ``carried + sum(dz @ W)`` through the norm. Returns the normalised rows if it stored them, in `keep`."""
+        """Sends ``carried + sum(dz @ W)`` through the norm. Returns the normalised rows if it stored them."""
         if not self.reaches_input:
             return None
         (x, norm, _), gradients = self.source, self.gradients

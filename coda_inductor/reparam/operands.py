@@ -47,8 +47,8 @@ class Norm(NamedTuple):
 class Hints(NamedTuple):
     """What a norm's forward needs of its input ``h``, which takes no gradient.
 
-    ``a = (h - pivot) * gain`` is None where it equals ``h``. An rmsnorm's pivot is zero. A layernorm's is near the row's
-    `mean`, and ``drift = mean - pivot``.
+    ``a = (h - pivot) * gain`` is None where it equals ``h``. An rmsnorm's pivot is zero. A layernorm's is near the
+    row's `mean`, and ``drift = mean - pivot``.
     """
 
     a: Tensor | None

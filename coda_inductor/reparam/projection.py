@@ -20,7 +20,7 @@ from coda_inductor.reparam.operands import Input, Layout, Preparation, Returned
 class Projection(NamedTuple):
     """norm(h) W^T = r * ((h * gain) W^T), then each branch's rotation or map in the same epilogue
 
-    Backward: sum(n * dn) = sum(z * dz) in each row, so the norm's gradient is the epilogue of the one GEMM that makes dn.
+    Backward: sum(n * dn) = sum(z * dz) in each row, so the norm's gradient is an epilogue of the GEMM that makes dn.
     The GEMM reads h * gain rounded once, and r scales its fp32 accumulator.
     """
 

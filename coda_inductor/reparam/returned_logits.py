@@ -1,7 +1,7 @@
 """Logits that a graph returns.
 
-Were they a differentiable output, every backward would build a zero gradient of their size and add it. So they leave the
-compiled graph detached, and get a backward of their own outside it, which runs only if something uses them.
+Were they a differentiable output, every backward would build a zero gradient of their size and add it. So they leave
+the compiled graph detached, and get a backward of their own outside it, which runs only if something uses them.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Describes matches as regions. Where a region will hold a tensor or a symbolic number, its description has the node."""
+"""Describes matches as regions. Where a region will hold a tensor or a number, its description has the node."""
 
 from __future__ import annotations
 

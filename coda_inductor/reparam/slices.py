@@ -10,7 +10,8 @@ NARROWEST = 8192
 MOST = 8
 
 _library = torch.library.Library("coda", "FRAGMENT")
-_library.define("matmul_into(Tensor(a!) out, int start, Tensor a, Tensor b) -> ()")
+# Were it held to exact strides, Inductor would compute an operand that the calls share once for each of them.
+_library.define("matmul_into(Tensor(a!) out, int start, Tensor a, Tensor b) -> ()", tags=(torch.Tag.flexible_layout,))
 
 
 def chunks(size: int) -> list[slice]:

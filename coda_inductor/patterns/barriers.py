@@ -66,7 +66,7 @@ def check(survey: Survey, area: Region, outputs: Iterable[Node], precision: torc
         _check_arithmetic(survey, node, precision)
         if node not in results and node not in area.shared:
             _check_readers(survey, node, area)
-    _check_order(survey, area, inputs)
+    _check_order(survey, area, inputs, results)
 
 
 def at(node: Node) -> str:
@@ -136,16 +136,11 @@ def outside_reader(node: Node, reader: Node) -> Refusal:
     return Refusal(codes.SECOND_READER, f"{at(reader)} also reads the result of {at(node)}")
 
 
-def _check_order(survey: Survey, area: Region, inputs: list[Node]) -> None:
-    """No input may depend on the region."""
-    start = min(survey.position[node] for node in area.nodes - area.shared)
-    seen: set[Node] = set()
-    waiting = list(inputs)
-    while waiting:
-        node = waiting.pop()
-        if node in seen or survey.position[node] < start:
-            continue
-        if node in area.nodes - area.shared:
-            raise Refusal(codes.CYCLE, f"an operand of the region is computed from the result of {at(node)}")
-        seen.add(node)
-        waiting += survey.operands(node)
+def _check_order(survey: Survey, area: Region, inputs: list[Node], outputs: frozenset[Node]) -> None:
+    """The call needs a place among the region's nodes, after its inputs and before the readers of its results."""
+    last = inputs[-1]
+    place = min(survey.position[node] for node in area.nodes if survey.position[node] > survey.position[last])
+    for output in survey.ordered(outputs):
+        for reader in survey.readers[output]:
+            if reader not in area.nodes and survey.position[reader] < place:
+                raise Refusal(codes.ORDER, f"{at(reader)} reads a result before {at(last)} has made an operand")

@@ -47,10 +47,10 @@ NARROWING = Code(
     "A value inside the region is rounded to a dtype that is coarser than the GEMM's.",
     "Compute the region in the GEMM's dtype or a wider one.",
 )
-CYCLE = Code(
-    "dependency-cycle",
-    "One part of the region needs the result of another, so they cannot be one launch.",
-    "Compute the operand before the region's first linear layer.",
+ORDER = Code(
+    "late-operand",
+    "A result of the region is read before one of its operands is computed, so no one launch can stand for it.",
+    "Compute the operands (tables, labels, adapters) before using any result.",
 )
 SPLIT = Code(
     "split-weight",

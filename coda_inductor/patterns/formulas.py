@@ -161,13 +161,8 @@ def _value(value: Any, values: Mapping[Node, Expr]) -> Any:
     return number(value) if is_number(value) else value
 
 
-def is_affine(function: Formula) -> bool:
-    """Whether it only scales and adds its arguments, which is no activation."""
-    constant: list[bool] = []
-    for name, args, _ in function:
-        varying = [position for position in args if not constant[position]]
-        scales = (name == "mul" and len(varying) < 2) or (name == "div" and constant[args[1]])
-        if varying and not (scales or name in ("add", "sub", "neg")):
-            return False
-        constant.append(name != "argument" and not varying)
-    return True
+def is_affine(survey: Survey, nodes: Iterable[Node]) -> bool:
+    """Whether these elementwise nodes only scale and add, which is no activation."""
+    return all(
+        survey[node].name in ("add", "sub") or survey.is_scaling(node) or survey.is_identity(node) for node in nodes
+    )

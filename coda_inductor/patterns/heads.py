@@ -15,12 +15,11 @@ from torch.fx import Node
 
 from coda_inductor.patterns.barriers import Found
 from coda_inductor.patterns.grid import Grid, concatenate
-from coda_inductor.patterns.linears import constant_factor
 from coda_inductor.patterns.matches import Norm
 from coda_inductor.patterns.spelling import Call, indices
 from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.tables import Table, Tables
-from coda_inductor.patterns.values import Size, dtype, is_tensor, number, same_shape, shape
+from coda_inductor.patterns.values import Size, dtype, is_tensor, same_shape, shape
 
 
 class Term(NamedTuple):
@@ -89,8 +88,8 @@ class Interpreter:
         if dtype(node).is_complex:
             return None
         match call.name:
-            case "neg" | "mul" if (factor := constant_factor(self._survey, node)) is not None:
-                return _signed(grid, int(number(factor))) if abs(number(factor)) == 1 else None
+            case "neg" | "mul" if self._survey.is_scaling(node) and self._survey.factor(node) in (1, -1):
+                return _signed(grid, int(self._survey.factor(node)))
             case "add" | "sub" if len(operands) == 2 and call["alpha"] == 1:
                 a, b = self._values[call.input].grid, self._values[call["other"]].grid
                 b = _signed(b, -1) if call.name == "sub" else b

@@ -1,5 +1,6 @@
 """Linear layers: ``F.linear``, ``x @ w.T`` and ``addmm``, with their bias, their adapter and their split."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from coda_inductor.patterns.barriers import Found, Region, region
 from coda_inductor.patterns.matches import Adapter, Linear, Scalar
 from coda_inductor.patterns.spelling import indices
 from coda_inductor.patterns.survey import Survey
-from coda_inductor.patterns.values import dtype, equal, is_number, is_tensor, number, same_shape, scalar, shape
+from coda_inductor.patterns.values import dtype, equal, has_features, is_number, number, same_shape, scalar, shape
 
 
 class Layers(NamedTuple):
@@ -61,7 +62,7 @@ def _product(survey: Survey, node: Node) -> Found[Linear] | None:
             return None
     if len(shape(weight)) != 2 or len(shape(x)) < 2 or not dtype(node).is_floating_point or dtype(node).itemsize < 2:
         return None
-    if any(equal(size, 0) for size in (*shape(x), *shape(weight))):
+    if any(equal(size, 0) for size in shape(x)) or not has_features(x) or not has_features(node):
         return None
     if bias is not None and not same_shape(shape(bias), shape(node)[-1:]):
         return None
@@ -94,7 +95,7 @@ def _with_bias(survey: Survey, found: Found[Linear]) -> Found[Linear]:
     added = addend(survey, linear.output) if linear.bias is None else None
     if added is None or len(added.nodes) != 1 or added.scale != 1 or dtype(added.sum) != linear.dtype:
         return found
-    if not same_shape(shape(added.other), shape(linear.output)[-1:]):
+    if not dtype(added.other).is_floating_point or not same_shape(shape(added.other), shape(linear.output)[-1:]):
         return found
     return Found(replace(linear, bias=added.other, output=added.sum), found.region | region(added.nodes, [added.other]))
 
@@ -107,11 +108,11 @@ def _with_adapter(
     added = addend(survey, linear.output)
     if added is None or added.scale != 1:
         return None
-    up = _product_before(survey, added.other, plain, scaled=True)
+    up = _product_before(survey, added.other, plain)
     if up is None or products[up].match.bias is not None or products[up].match.transposed:
         return None
     second = products[up].match
-    down = _product_before(survey, second.input, plain, scaled=False)
+    down = _product_before(survey, second.input, plain)
     if down is None or _undropped(survey, products[down].match.input) is not _undropped(survey, linear.input):
         return None
     update = addend(survey, second.output)
@@ -128,10 +129,9 @@ def _with_adapter(
     return Found(adapted, area), [up, down]
 
 
-def _product_before(survey: Survey, node: Node, plain: dict[Node, Node], scaled: bool) -> Node | None:
+def _product_before(survey: Survey, node: Node, plain: dict[Node, Node]) -> Node | None:
     while node not in plain:
-        is_scaling = scaled and survey[node].name in ("mul", "div") and len(survey.operands(node)) == 1
-        if not (is_scaling or survey.is_identity(node)):
+        if not (survey.is_scaling(node) or survey.is_identity(node)):
             return None
         (node,) = survey.operands(node)
     return plain[node]
@@ -145,47 +145,33 @@ def _undropped(survey: Survey, node: Node) -> Node:
 
 def addend(survey: Survey, value: Node) -> Addend | None:
     """Follows `value` through casts and constant factors to a sum with another tensor. Each step is the only reader."""
-    nodes: list[Node] = []
-    factors: list[Any] = []
-    while (node := survey.sole_reader(value)) is not None:
-        nodes.append(node)
-        call = survey[node]
-        if call.name in ("add", "sub") and len(survey.operands(node)) == 2 and is_number(call["alpha"]):
-            if value is call["other"]:
-                factors += [call["alpha"], -1 if call.name == "sub" else 1]
-                return Addend(node, call.input, _product_of(factors), nodes)
-            if call.name == "add" and call["alpha"] == 1:
-                return Addend(node, call["other"], _product_of(factors), nodes)
-            return None
-        if not survey.is_identity(node):
-            factor = constant_factor(survey, node)
-            if factor is None:
-                return None
-            factors.append(factor)
-        value = node
-    return None
-
-
-def constant_factor(survey: Survey, node: Node) -> Any:
-    """The number by which `node` multiplies its one tensor, or None if it does something else."""
+    nodes = scaled(survey, value)
+    value = nodes[-1] if nodes else value
+    node = survey.sole_reader(value)
     call = survey[node]
-    if call.name == "neg":
-        return -1
-    if call.name == "mul":
-        return next(filter(is_number, (call.input, call["other"])), None)
-    if call.name == "div" and is_tensor(call.input) and is_number(call["other"]) and number(call["other"]) != 0:
-        return 1 / number(call["other"])
-    return None
+    if node is None or call.name not in ("add", "sub") or len(survey.operands(node)) != 2:
+        return None
+    if value is call["other"] and is_number(call["alpha"]):
+        other, factors = call.input, [call["alpha"], -1 if call.name == "sub" else 1]
+    elif call.name == "add" and call["alpha"] == 1:
+        other, factors = call["other"], []
+    else:
+        return None
+    factors += [survey.factor(step) for step in nodes if survey.is_scaling(step)]
+    return Addend(node, other, _product_of(factors), [*nodes, node])
+
+
+def scaled(survey: Survey, value: Node) -> list[Node]:
+    """The casts and constant factors that follow `value`, while each is the only reader."""
+    nodes = []
+    while (node := survey.sole_reader(value)) and (survey.is_identity(node) or survey.is_scaling(node)):
+        nodes.append(value := node)
+    return nodes
 
 
 def _product_of(factors: list[Any]) -> Scalar:
     factors = [factor for factor in factors if factor != 1]
-    if len(factors) == 1:
-        return scalar(factors[0])
-    product = 1.0
-    for factor in factors:
-        product *= number(factor)
-    return product
+    return scalar(factors[0]) if len(factors) == 1 else math.prod(map(number, factors), start=1.0)
 
 
 def pieces(survey: Survey, found: Found[Linear]) -> list[Found[Linear]]:

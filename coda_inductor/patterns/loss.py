@@ -57,26 +57,23 @@ def find_loss(survey: Survey, layer: Found[Linear]) -> Found[Loss] | None:
     def meaning(reading: Reading) -> tuple[Selection, Formula]:
         return layouts[reading.scores].selection, express(survey, [logits], route(reading))
 
-    labels = main.labels or next((reading.labels for reading in readings if reading.labels), None)
     selection, scores = meaning(main)
+    agreeing = [reading for reading in (main, *readings) if meaning(reading) == (selection, scores)]
+    picking = next((reading for reading in agreeing if reading.labels), None)
     area, readers = layer.region | region(path[: split + 1]), []
-    for reading in readings:
-        same_labels = reading.labels is None or _labels(survey, reading) is _labels(
-            survey, main._replace(labels=labels)
-        )
-        if same_labels and meaning(reading) == (selection, scores):
+    for reading in agreeing[1:]:
+        if picking is None or reading.labels is None or _labels(survey, reading) is _labels(survey, picking):
             readers.append(reading.reader)
             options = (getattr(reading.reader, name, None) for name in ("ignore_index", "label_smoothing"))
             nodes = (*reading.between, reading.reader.output)
             area |= region(nodes, (reading.labels, *options), shared=route(reading))
-    picks = any(getattr(reader, "name", "") != "logsumexp" for reader in readers)
     loss = Loss(
         linear,
         logits,
         _unless_identity(express(survey, path[:1], path[1 : split + 1])),
         _unless_identity(scores),
         selection,
-        labels if picks else None,
+        picking.labels if picking else None,
         tuple(sorted(readers, key=lambda reader: survey.position[reader.output])),
         source(main.reader.output),
     )

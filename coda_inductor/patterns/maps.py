@@ -43,14 +43,13 @@ def find_maps(survey: Survey, layers: Sequence[Found[Linear]], excluded: Contain
         inputs = survey.ordered(read)
         cones = [survey.cone(end, reached) for end in reversed(ends[read])]
         nodes = next((cone for cone in cones if _has_one_exit(survey, inputs, cone)), cones[0])
-        function = express(survey, inputs, nodes)
-        if not is_affine(function):
+        if not is_affine(survey, nodes):
             taken |= read
             area = region(nodes)
             for node in inputs:
                 area |= by_output[node].region
             linears = tuple(by_output[node].match for node in inputs)
-            maps.append(Found(Map(linears, function, nodes[-1], _site(survey, nodes)), area))
+            maps.append(Found(Map(linears, express(survey, inputs, nodes), nodes[-1], _site(survey, nodes)), area))
     return maps
 
 

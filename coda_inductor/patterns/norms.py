@@ -11,10 +11,9 @@ from coda_inductor.graphs import source
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.barriers import Found, at, region
 from coda_inductor.patterns.ledger import Ledger
-from coda_inductor.patterns.linears import constant_factor
 from coda_inductor.patterns.matches import Norm
 from coda_inductor.patterns.survey import Survey
-from coda_inductor.patterns.values import dtype, equal, is_number, is_tensor, number, same_shape, scalar, shape
+from coda_inductor.patterns.values import dtype, has_features, is_number, is_tensor, number, same_shape, scalar, shape
 
 NormKind = Literal["rmsnorm", "layernorm"]
 
@@ -177,23 +176,19 @@ def _mean(trace: _Trace, node: Node) -> Node | None:
     """What `node` is the mean of."""
     survey = trace.survey
     if survey[node].name != "mean":
-        factor = constant_factor(survey, node)
-        if factor is None:
+        if not survey.is_scaling(node):
             return None
+        scaling = node
         trace.nodes.append(node)
         node = trace.skip(survey.operands(node)[0], reshapes=True)
-        if survey[node].name != "sum" or not shape(survey[node].input):
+        if survey[node].name != "sum" or not has_features(survey[node].input):
             return None
-        if not equal(shape(survey[node].input)[-1], _nearest_inverse(number(factor))):
-            trace.flaw = Refusal(codes.NORM_FORM, f"{at(node)} is scaled by {number(factor)}, which gives no mean")
+        factor = number(survey.factor(scaling))
+        if factor != 1 / int(shape(survey[node].input)[-1]):
+            trace.flaw = Refusal(codes.NORM_FORM, f"{at(node)} is scaled by {factor}, which gives no mean")
     trace.nodes.append(node)
     _require_last_axis(trace, node)
     return survey[node].input
-
-
-def _nearest_inverse(factor: float) -> int:
-    """The `n` for which `factor` is ``1 / n``, or zero."""
-    return round(1 / factor) if 1e-12 < factor <= 1 and factor == 1 / round(1 / factor) else 0
 
 
 def _require_last_axis(trace: _Trace, node: Node) -> None:

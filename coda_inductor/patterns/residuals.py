@@ -9,7 +9,7 @@ from coda_inductor.findings import Refusal
 from coda_inductor.graphs import source
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.barriers import Found, at, outside_reader, region
-from coda_inductor.patterns.linears import addend, constant_factor
+from coda_inductor.patterns.linears import addend, scaled
 from coda_inductor.patterns.matches import Linear, Norm, Residual
 from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import dtype, same_shape, shape
@@ -33,13 +33,12 @@ def _is_stream(node: Node, linear: Linear) -> bool:
 
 
 def _refuse_near_miss(survey: Survey, linear: Linear) -> None:
-    value, dropout = linear.output, None
-    while (node := survey.sole_reader(value)) is not None:
-        if survey[node].name == "dropout":
-            dropout = node
-        elif not survey.is_identity(node) and constant_factor(survey, node) is None:
-            break
-        value = node
+    value = [linear.output, *scaled(survey, linear.output)][-1]
+    dropout = survey.sole_reader(value)
+    if dropout and survey[dropout].name == "dropout":
+        value = [dropout, *scaled(survey, dropout)][-1]
+    else:
+        dropout = None
     for node in survey.readers[value]:
         others = [operand for operand in survey.operands(node) if operand is not value]
         if survey[node].name == "add" and others and _is_stream(others[0], linear):

@@ -2,12 +2,13 @@
 
 import heapq
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from typing import Any
 
 from torch.fx import Graph, Node
 
 from coda_inductor.patterns import effects
 from coda_inductor.patterns.spelling import OPAQUE, Call, spell
-from coda_inductor.patterns.values import covers, dtype, same_shape, same_width, shape
+from coda_inductor.patterns.values import covers, dtype, hint, is_number, number, same_shape, same_width, shape
 
 REACH = 96
 """How many nodes a matcher follows from one linear layer. It keeps the time linear in the size of the graph."""
@@ -60,6 +61,20 @@ class Survey:
         """Whether `node` is a reshape that regroups only the rows."""
         return self[node].name == "reshape" and same_width(node, self[node].input)
 
+    def is_scaling(self, node: Node) -> bool:
+        """Whether `node` multiplies one tensor by a number."""
+        call = self[node]
+        if call.name == "div":
+            return is_number(call["other"]) and hint(call["other"]) != 0
+        return call.name == "neg" or (call.name == "mul" and (is_number(call.input) or is_number(call["other"])))
+
+    def factor(self, node: Node) -> Any:
+        """The number of a node that `is_scaling`. A symbolic divisor is guarded on from here on."""
+        call = self[node]
+        if call.name == "div":
+            return 1 / number(call["other"])
+        return -1 if call.name == "neg" else next(filter(is_number, (call.input, call["other"])))
+
     def is_final(self, node: Node, since: Node | None = None) -> bool:
         """Whether nothing overwrites or hooks `node` after `since`, or after it is made."""
         writers = self.memory.writers(node)
@@ -71,7 +86,7 @@ class Survey:
         Gives that node, and those that were stepped over.
         """
         passed = []
-        while through(node) and self.mode[node] == self.mode[reader]:
+        while through(node) and not self[node].in_place and self.mode[node] == self.mode[reader]:
             earlier = self[node].input
             if not (self.is_final(node) and self.is_final(earlier, since=node)):
                 break

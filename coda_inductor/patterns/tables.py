@@ -40,7 +40,7 @@ class Tables:
         rows = [axis for axis in varying if axis < len(outer)]
         within = [int(size) for size in sizes[len(outer) :]]
 
-        node = self._stored(operand, product)
+        node, columns = self._stored(operand, product, math.prod(within))
         stored = [axis for axis, size in enumerate(shape(node)) if not equal(size, 1)]
         along = {outer[axis]: own for axis, own in zip(rows, stored, strict=False)}
         table = Table(node, tuple(along.get(row) for row in range(len(outer) - 1)))
@@ -58,39 +58,52 @@ class Tables:
             reason = f"a {dtype(operand)} table of shape {shape(operand)} multiplies heads of shape {shape(product)}"
             table = table._replace(flaw=(codes.ROPE_TABLE, reason))
 
-        columns: Sequence[int] = range(math.prod(within))
-        if table.flaw is None:
-            table, columns = self._unsliced(table, columns)
         return table, Grid(tuple(within), tuple(columns)).broadcast(inner)
 
-    def _stored(self, operand: Node, product: Node) -> Node:
-        """The tensor before unit axes were added to it, which exists earlier."""
+    def _stored(self, operand: Node, product: Node, width: int) -> tuple[Node, list[int]]:
+        """The tensor before unit axes were added and columns chosen, and which of its columns the operand's are.
+
+        That one exists before the linear layers run, and is the same for all layers.
+        """
         survey = self._survey
 
-        def only_adds_unit_axes(node: Node) -> bool:
-            if survey[node].name != "reshape":
-                return False
-            before, after = shape(survey[node].input), shape(node)
-            keeps_columns_last = bool(before and after) and (equal(before[-1], after[-1]) or equal(after[-1], 1))
-            return keeps_columns_last and same_shape(_varying(before), _varying(after))
+        def rearranges(node: Node) -> bool:
+            return _adds_unit_axes(survey, node) or (width > 1 and _chosen_columns(survey, node) is not None)
 
-        node = survey.origin(operand, product, only_adds_unit_axes)[0]
+        node, passed = survey.origin(operand, product, rearranges)
+        columns = list(range(width))
+        for step in passed:
+            # A table with columns along several axes has a flaw, whatever they map to.
+            if (chosen := _chosen_columns(survey, step)) is not None and max(columns) < len(chosen):
+                columns = [chosen[column] for column in columns]
         call = survey[node]
         if call.name == "slice" and not survey.memory.writers(node):
-            return self._slices.setdefault((call.input, repr(call["cuts"]), repr(shape(node))), node)
-        return node
+            node = self._slices.setdefault((call.input, repr(call["cuts"]), repr(shape(node))), node)
+        return node, columns
 
-    def _unsliced(self, table: Table, columns: Sequence[int]) -> tuple[Table, Sequence[int]]:
-        """The table that this one is some columns of."""
-        call = self._survey[table.node]
-        if call.name != "slice" or self._survey.memory.writers(table.node):
-            return table, columns
-        whole, (cut, *others) = shape(call.input), call["cuts"]
-        if others or cut.axis != len(whole) - 1 or not same_shape(whole[:-1], shape(table.node)[:-1]):
-            return table, columns
-        if example(call.input).requires_grad:
-            return table, columns
-        return table._replace(node=call.input), indices(cut, int(whole[-1]))
+
+def _adds_unit_axes(survey: Survey, node: Node) -> bool:
+    if survey[node].name != "reshape":
+        return False
+    before, after = shape(survey[node].input), shape(node)
+    keeps_columns_last = bool(before and after) and (equal(before[-1], after[-1]) or equal(after[-1], 1))
+    return keeps_columns_last and same_shape(_varying(before), _varying(after))
+
+
+def _chosen_columns(survey: Survey, node: Node) -> Sequence[int] | None:
+    """For each column of `node`, the column of its input that it is, if it only slices or repeats the last axis."""
+    call = survey[node]
+    if call.name not in ("slice", "repeat_interleave") or not shape(node) or equal(shape(node)[-1], 1):
+        return None
+    before = shape(call.input)
+    if not before or equal(before[-1], 1) or not same_shape(_varying(before[:-1]), _varying(shape(node)[:-1])):
+        return None
+    if call.name == "slice":
+        cut, *others = call["cuts"]
+        return None if others or cut.axis != len(before) - 1 else indices(cut, int(before[-1]))
+    if isinstance(call["repeats"], int) and call["dim"] in (-1, len(before) - 1):
+        return [column for column in range(int(before[-1])) for _ in range(call["repeats"])]
+    return None
 
 
 def _varying(sizes: Sequence[Size]) -> list[Size]:

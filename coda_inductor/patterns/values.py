@@ -47,6 +47,11 @@ def same_width(a: Node, b: Node) -> bool:
     return bool(shape(a) and shape(b)) and equal(shape(a)[-1], shape(b)[-1])
 
 
+def has_features(node: Node) -> bool:
+    """Whether it has a last axis, whose size is known while compiling and not zero."""
+    return bool(shape(node) and number_hint(shape(node)[-1]))
+
+
 def covers(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether `wide` holds every value of `narrow`. Neither of bf16 and fp16 covers the other."""
     wide = wide.to_real() if wide.is_complex else wide
@@ -64,6 +69,11 @@ def is_number(value: Any) -> bool:
 def number(value: Any) -> float:
     """The value of something that `is_number`. If it is symbolic, Dynamo guards on it from here on."""
     return float(example(value) if isinstance(value, Node) else value)
+
+
+def hint(value: Any) -> float:
+    """The value that something that `is_number` has in this call. Asking adds no guard."""
+    return number_hint(example(value) if isinstance(value, Node) else value)
 
 
 def scalar(value: Any) -> float | Node:

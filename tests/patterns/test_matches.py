@@ -105,7 +105,7 @@ def test_constants_come_from_the_graph():
     ("name", "pairing", "columns", "signs", "row_axes", "axes"),
     [
         ("halves", (4, 8, 8), range(8), "----++++", (0, 1), (0, 2, 1, 3)),
-        ("halves_from_narrow_tables", (4, 8, 8), [0, 1, 2, 3] * 2, "++++----", (None, 1), (0, 1, 2, 3)),
+        ("halves_from_narrow_tables", (4, 8, 8), [0, 1, 2, 3] * 2, "++++----", (None, 0), (0, 1, 2, 3)),
         ("interleaved", (1, 8, 8), range(8), "-+-+-+-+", (None, 0), (0, 2, 1, 3)),
         ("complex_numbers", (1, 8, 8), [1, 1, 3, 3, 5, 5, 7, 7], "-+-+-+-+", (None, 0), (0, 1, 2, 3)),
         ("partial", (2, 4, 8), range(4), "--++", (None, 0), (0, 2, 1, 3)),
@@ -145,6 +145,22 @@ def test_a_decline_names_the_users_line_and_the_fact(t):
     (declined,) = capture(model, t).declined
     assert (declined.source.path, declined.source.text) == (__file__, "normed = F.layer_norm(t.x, (8,))")
     assert f"`amax` at test_matches.py:{declined.source.line + 1}" in declined.reason
+
+
+def test_a_changing_multiplier_adds_no_guard(t):
+    def model(x, scale):
+        return x + F.linear(x, t.w) * scale, F.linear(x, t.u) / scale
+
+    graphs = []
+
+    def backend(module, _):
+        graphs.append(find(module.graph))
+        return module
+
+    compiled = torch.compile(model, backend=backend, dynamic=True)
+    compiled(t.x, 0.5)
+    compiled(t.x, 0.25)
+    assert [kinds(matches) for matches in graphs] == [["residual"]]
 
 
 def test_a_tensor_subclass_is_declined(t):

@@ -173,7 +173,7 @@ def log_probabilities_also_give_an_entropy(t):
     return normalised.gather(2, t.labels[..., None]), normalised.exp().sum()
 
 
-@case(declined="loss:dependency-cycle")
+@case(declined="loss:late-operand")
 def labels_from_the_logits(t):
     logits = head(t)
     return flat_loss(logits, logits.argmin(-1))

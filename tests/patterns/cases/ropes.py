@@ -48,6 +48,12 @@ def halves_from_slices_of_the_tables(t):
 
 
 @case("rope")
+def table_negated_in_place(t):
+    sin = t.sin.clone().neg_()
+    return rotate(queries(t), t.cos, sin)
+
+
+@case("rope")
 def halves_by_rolling(t):
     q = queries(t)
     return q * t.cos + q.roll(4, -1) * t.sin
@@ -57,6 +63,14 @@ def halves_by_rolling(t):
 def interleaved(t):
     q = queries(t)
     return q * t.cos + torch.stack((-q[..., 1::2], q[..., ::2]), -1).flatten(-2) * t.sin
+
+
+@case("rmsnorm rope")
+def interleaved_from_repeated_columns(t):
+    normed = rms(t.x, t.gain)
+    q, v = heads(F.linear(normed, t.wq)), heads(F.linear(normed, t.wv))
+    cos, sin = (table.unsqueeze(1)[..., 2:6].repeat_interleave(2, dim=-1) for table in (t.batch_cos, t.batch_sin))
+    return q * cos + torch.stack((-q[..., 1::2], q[..., ::2]), -1).flatten(-2) * sin, v
 
 
 @case("rope")
@@ -185,14 +199,14 @@ def unrotated_queries_returned(t):
     return rotate(q, t.cos, t.sin), q
 
 
-@case("rope", "rmsnorm:dependency-cycle")
+@case("rope", "rmsnorm:late-operand")
 def table_computed_from_the_values(t):
     normed = rms(t.x, t.gain)
     v = F.linear(normed, t.w)
     return rotate(heads(F.linear(normed, t.wq)), v.detach()[0], t.sin), v
 
 
-@case("rmsnorm rope")
+@case("rope", "rmsnorm:late-operand")
 def table_computed_after_the_values_are_used(t):
     normed = rms(t.x, t.gain)
     v = F.linear(normed, t.w).cumsum(1)

@@ -1,0 +1,63 @@
+"""Model families that differ from Llama, each against eager. ``python -m bench.families`` runs all that there are."""
+
+import pytest
+import torch
+from support import Traced, step
+
+from bench import families
+from bench.tiny_models import tiny_batch, tiny_model
+
+LLAMA = {"rmsnorm": 3, "rope": 1, "gated": 1, "residual": 2, "loss": 1}
+NORMS_AFTER_BLOCKS = {"rmsnorm": 3, "rope": 1, "gated": 1, "loss": 1}
+ONE_LAYER = {"num_hidden_layers": 1}
+TYPED = ONE_LAYER | {"layer_types": ["sliding_attention"]}
+
+FAMILIES = {
+    "mistral": (ONE_LAYER, LLAMA, []),
+    "qwen2": (ONE_LAYER | {"layer_types": ["full_attention"]}, LLAMA, []),
+    "qwen3": (ONE_LAYER | {"layer_types": ["full_attention"]}, LLAMA, []),
+    "gemma": (ONE_LAYER, LLAMA, []),
+    "gemma2": (TYPED, NORMS_AFTER_BLOCKS, ["norm-feeds-no-linear"]),
+    "gemma3_text": (TYPED, NORMS_AFTER_BLOCKS, ["norm-feeds-no-linear"]),
+    "phi3": (ONE_LAYER | {"partial_rotary_factor": 0.5}, LLAMA, []),
+    "glm": (ONE_LAYER, LLAMA, []),
+    "granite": (ONE_LAYER | {"residual_multiplier": 0.3, "logits_scaling": 2.5}, LLAMA, []),
+    "olmo2": (ONE_LAYER, {"rmsnorm": 1, "gated": 1, "loss": 1}, ["norm-feeds-no-linear", "rope-after-wide-norm"]),
+    "gpt2": ({"n_layer": 1}, {"layernorm": 2, "activation": 1, "residual": 2}, ["intermediate-returned"]),
+    "gpt_neox": (ONE_LAYER, {"layernorm": 3, "activation": 1, "residual": 1, "loss": 1}, ["rope-layout"]),
+    "mixtral": (ONE_LAYER, {"rmsnorm": 2, "rope": 1, "residual": 1, "loss": 1}, ["second-reader"]),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(family):
+    options, fused, declined = FAMILIES[family]
+    outcome = families.compare(family, **options)
+    assert (outcome.status, outcome.fused, outcome.declined) == ("agrees", fused, declined), outcome.note
+
+
+def test_lora():
+    peft = pytest.importorskip("peft")
+    targets = ["q_proj", "v_proj", "o_proj", "gate_proj", "down_proj", "lm_head"]
+    config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=targets, init_lora_weights=False)
+    model, backend = peft.get_peft_model(tiny_model("llama", **ONE_LAYER), config), Traced()
+    found = step(model, call=torch.compile(model, backend=backend, fullgraph=True), **tiny_batch())
+    assert backend.fused == {"rope": 1, "gated": 1, "residual": 2, "loss": 1}
+    assert families.worst_error(found, step(model, **tiny_batch()))[0] < families.TOLERANCE
+
+
+def test_the_sweep_notices_a_wrong_gradient():
+    expected = step(tiny_model("llama", **ONE_LAYER), **tiny_batch())
+    name = "d model.layers.0.input_layernorm.weight"
+    error, where = families.worst_error(expected | {name: expected[name] * 1.001}, expected)
+    assert where == name
+    assert error > families.TOLERANCE
+
+
+def test_the_page_lists_every_outcome():
+    agrees = families.Outcome("agrees", fused={"rope": 2}, declined=["second-reader"], graphs=1)
+    page = families.page(
+        {"a": agrees, "b": families.Outcome("fails", "wrong"), "c": families.Outcome("not run", "slow")}
+    )
+    for row in ("| a |  |  | 2 |  |  |  |  | 1 | `second-reader` |", "| b | wrong |", "| c | slow |"):
+        assert row in page

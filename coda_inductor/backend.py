@@ -7,7 +7,7 @@ from torch.fx import GraphModule
 
 from coda_inductor import torch_private as private
 from coda_inductor.cache_key import cache_key
-from coda_inductor.debug import dump
+from coda_inductor.debug import dump, snapshot
 from coda_inductor.debug.log import Log
 from coda_inductor.options import Options, split
 from coda_inductor.reparam.checkpoints import save_block_outputs
@@ -38,14 +38,15 @@ class Backend:
         cudagraphs = bool(private.inductor_setting("triton.cudagraphs", settings))
         self._used_cuda_graphs |= cudagraphs
 
-        before = dump.code(module) if ours.dump else ""
+        dumping = ours.dump and (dump.into(ours.dump), snapshot.Snapshot.of(module))
         transformed = transform(module, ours, cudagraphs=cudagraphs)
         self._log.graph(module, ours, transformed)
         settings |= _settings_for(transformed, ours, settings)
-        after = dump.code(module) if ours.dump else ""
+        after = snapshot.code(module) if dumping else ""
         compiled = private.compile_with_inductor(module, inputs, settings, name)
-        if ours.dump:  # only now, because Inductor may make Dynamo start this graph again
-            dump.write(ours.dump, before, after, transformed)
+        if dumping:  # only now, because Inductor may make Dynamo start this graph again
+            destination, before = dumping
+            destination.add(before, after, transformed)
         return transformed.wrap(compiled)
 
     def reset(self) -> None:

@@ -68,6 +68,13 @@ def real_tensors() -> AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
+def without_data() -> AbstractContextManager[Any]:
+    """A context in which new tensors have a shape, a dtype and a device, but no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
 def constant_size(size: torch.SymInt) -> int | None:
     """The value of a symbolic size that has turned out to be fixed."""
     return size.node.maybe_as_int()
@@ -131,3 +138,19 @@ def with_graph_pass(existing: Any, function: Callable[[torch.fx.Graph], None], i
             return (*identities, identity) if all(identities) else None
 
     return Pass()
+
+
+def is_cut_by_ddp(module: torch.fx.GraphModule) -> bool:
+    """Whether `module` is one of the pieces into which Dynamo cuts a graph at the edges of DDP's buckets."""
+    return getattr(getattr(module, "compile_subgraph_reason", None), "reason", "").startswith("DDPOptimizer")
+
+
+def graph_breaks() -> list[str]:
+    """Dynamo's explanation of each kind of graph break that this process has met."""
+    from torch._dynamo.utils import counters
+
+    return [*counters.get("graph_break", ()), *counters.get("unimplemented", ())]
+
+
+def forbids_side_effects_in_checkpoints() -> bool:
+    return not torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint

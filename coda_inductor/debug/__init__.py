@@ -1,1 +1,1 @@
-"""Shows what the backend did: the log and the dump."""
+"""Shows what the backend did: the log, the report, and the dump with its page."""

@@ -1,56 +1,56 @@
-"""Writes each graph's code, programs and kernels into a directory, and one ``report.json`` for all of them."""
+"""Writes each graph's code, programs and kernels into a directory, with one report and one page for all graphs."""
 
 import json
 import os
 import threading
-from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
-from torch.fx import GraphModule
-
-from coda_inductor.lowering.choice import family
+from coda_inductor.debug import page, report
+from coda_inductor.debug.estimate import estimate
+from coda_inductor.debug.folder import Folder
+from coda_inductor.debug.listings import listings
+from coda_inductor.debug.snapshot import Snapshot
 from coda_inductor.transform import Transformed
 
-_graphs: dict[Path, list[dict[str, Any]]] = defaultdict(list)
-"""What this process has reported into each directory."""
 _lock = threading.Lock()
 
 
-def code(module: GraphModule) -> str:
-    return module.print_readable(print_output=False)
+class Dump:
+    """What this process has written into one directory."""
+
+    def __init__(self, directory: Path) -> None:
+        self.folder = Folder(directory)
+        self._entries: list[report.Entry] = []
+        self._sections: list[str] = []
+
+    def add(self, before: Snapshot, after: str, transformed: Transformed) -> None:
+        """`after` is the rewritten graph's code."""
+        programs = listings(transformed)
+        files = {"before.py": before.code, "after.py": after}
+        for listing in programs.values():
+            files[listing.program_file] = f"{listing.program}\n"
+            files.update([listing.kernel] if listing.kernel else [])
+        with _lock:
+            name = f"graph_{len(self._entries)}"
+            entry = {**report.entry(transformed, estimate(before, transformed)), "folder": name}
+            self._sections.append(page.section(name, before, transformed, programs))
+            self._entries.append(entry)
+            summaries = {
+                "report.json": json.dumps(report.document(self._entries), indent=1),
+                "index.html": page.whole(self._entries, self._sections),
+            }
+            self.folder.write({f"{name}/{file}": text for file, text in files.items()} | summaries)
 
 
-def write(directory: Path, before: str, after: str, transformed: Transformed) -> None:
+_dumps: dict[tuple[int, Path], Dump] = {}
+
+
+def into(directory: Path) -> Dump:
+    """This process's dump there. Raises a `DumpError` at once if the directory cannot be written."""
+    key = (os.getpid(), directory.resolve())
     with _lock:
-        graphs = _graphs[directory]
-        folder = directory / f"graph_{len(graphs)}"
-        _write(folder / "before.py", before)
-        _write(folder / "after.py", after)
-        records = (record for records in transformed.regions.values() for record in records)
-        launches = {launch[:2]: None for record in records for launch in record.forward + record.backward}
-        for i, (program, plan) in enumerate(launches):
-            _write(folder / f"program_{i}.txt", f"{program}\n")
-            if plan is not None:
-                suffix, text = family(plan.family).source(program, plan)
-                _write(folder / f"kernel_{i}_{plan.family}.{suffix.lstrip('.')}", text)
-        graphs.append(_report(transformed))
-        _write(directory / "report.json", json.dumps({"version": 1, "graphs": graphs}, indent=1))
-
-
-def _report(transformed: Transformed) -> dict[str, Any]:
-    return {
-        "fused": [{"kind": s.kind, "source": str(s.source), "kernel": s.kernel} for s in transformed.fused],
-        "declined": [
-            {"kind": s.kind, "source": str(s.source), "code": s.code.name, "reason": s.reason}
-            for s in transformed.declined
-        ],
-    }
-
-
-def _write(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+        if key in _dumps and not _dumps[key].folder.exists:
+            _dumps.pop(key).folder.release()
+        if key not in _dumps:
+            _dumps[key] = Dump(directory)
+        return _dumps[key]

@@ -1,10 +1,11 @@
-"""What the backend says through `logging`. It is quiet, but for one warning when linear layers fuse nothing."""
+"""What the backend says through `logging`. It is quiet, but warns once of each set-up that costs the fusions."""
 
 import logging
 from collections import Counter
 
 from torch.fx import GraphModule
 
+from coda_inductor import torch_private as private
 from coda_inductor.options import Options
 from coda_inductor.transform import Transformed
 
@@ -15,19 +16,39 @@ _NO_PATTERN = (
     "No norm, residual sum, activation, rotation or loss is in the same graph as they are. If the model has them, a "
     "graph break has probably come between: TORCH_LOGS=graph_breaks shows where"
 )
+_DDP = (
+    "Dynamo cuts this model's graph at the edges of DDP's buckets, and coda cannot fuse across a cut. To keep the graph "
+    "whole, add `torch._dynamo.config.optimize_ddp = False`. Gradients are then reduced after the backward instead of "
+    "during it; compiling each layer on its own keeps both that overlap and the fusions inside the layers."
+)
+_SIDE_EFFECTS = "HOP: Unsafe side effect"
+_CHECKPOINT = (
+    "Dynamo could not trace a checkpointed block, because it has a side effect, so coda may not see the layers. Add "
+    "`torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True`."
+)
 
 
 class Log:
     def __init__(self) -> None:
-        self._warned = False
+        self._warned: set[str] = set()
 
     def graph(self, module: GraphModule, options: Options, transformed: Transformed) -> None:
         log.info("fused %s", dict(Counter(site.kind for site in transformed.fused)) or "nothing")
         for site in dict.fromkeys(transformed.declined):
             log.info("%s: %s declined [%s]: %s", site.source, site.kind, site.code.name, site.reason)
-        if not (self._warned or transformed.regions or options.disable - {"mask"}) and _has_linear_layers(module):
-            self._warned = True
-            log.warning("coda fused nothing into the linear layers of a graph. %s", _likely_cause(transformed))
+        if any(_SIDE_EFFECTS in explanation for explanation in private.graph_breaks()) and private.forbids_side_effects_in_checkpoints():
+            self._warn("checkpoint", _CHECKPOINT)
+        if not _has_linear_layers(module):
+            return
+        if private.is_cut_by_ddp(module):
+            self._warn("ddp", _DDP)
+        elif not transformed.regions and not options.disable - {"mask"}:
+            self._warn("nothing", f"coda fused nothing into the linear layers of a graph. {_likely_cause(transformed)}")
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning(message)
 
 
 def _has_linear_layers(module: GraphModule) -> bool:

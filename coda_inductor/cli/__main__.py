@@ -1,0 +1,3 @@
+from coda_inductor.cli.main import main
+
+main()

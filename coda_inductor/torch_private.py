@@ -145,12 +145,9 @@ def is_cut_by_ddp(module: torch.fx.GraphModule) -> bool:
     return getattr(getattr(module, "compile_subgraph_reason", None), "reason", "").startswith("DDPOptimizer")
 
 
-def graph_breaks() -> list[str]:
-    """Dynamo's explanation of each kind of graph break that this process has met."""
+def checkpoint_breaks() -> int:
+    """How often a side effect has kept Dynamo from tracing a checkpointed block, in this process."""
     from torch._dynamo.utils import counters
 
-    return [*counters.get("graph_break", ()), *counters.get("unimplemented", ())]
-
-
-def forbids_side_effects_in_checkpoints() -> bool:
-    return not torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
+    found = (item for name in ("graph_break", "unimplemented") for item in counters.get(name, {}).items())
+    return sum(count for reason, count in found if "skip_fwd_side_effects_in_bwd_under_checkpoint" in reason)

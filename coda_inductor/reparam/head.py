@@ -78,7 +78,9 @@ class Head(NamedTuple):
         (computed,) = launch(target, results)
         stored, picked = computed["logits"], None
         if self.labels is not None:
-            picked = evaluate(self.scores_formula, precise(stored.gather(1, self.labels[:, None])[:, 0]))
+            # Inductor checks an index's range, but would count a negative one from the end.
+            labels = torch.where(self.labels < 0, stored.shape[1], self.labels)
+            picked = evaluate(self.scores_formula, precise(stored.gather(1, labels[:, None])[:, 0]))
         statistics = Statistics(computed.get("logsumexp"), picked, computed.get("total"))
         saved = (norms.statistics(source), stored, computed.get("z"), statistics.logsumexp)
         differentiable = (None if self.detached else stored, *statistics)

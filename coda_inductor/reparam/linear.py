@@ -131,7 +131,7 @@ class Backward:
     def through(
         self, parts: Sequence[Sequence[Slope]], also: Sequence[Results] = (), gradients: Gradients | None = None
     ) -> tuple[list[Term], list[dict[Hashable, Tensor]]]:
-        """Stores the slopes in one launch, with what each part should `also` give. `gradients` takes the layers' own."""
+        """Stores the slopes in one launch, with what each part should `also` give. `gradients` takes the layers'."""
         gradients = gradients or self.gradients
         parts = [[slope for slope in part if self.reaches_input or gradients.wants(slope.linear)] for part in parts]
         requests = [self._results(part, gradients) for part in parts]

@@ -106,8 +106,8 @@ class _Selection:
 def _reductions(match: Projection) -> Iterator[Projection]:
     """`match`, and then with ever more of it left to Inductor."""
     first = match.branches[0]
-    features: list[str] = list(dict(sites.kinds(match)))
-    features += [_TAIL] if isinstance(first, Map) and first.tail else []
+    features: list[str] = [_TAIL] if isinstance(first, Map) and first.tail else []
+    features += dict(sites.kinds(match))
     for count in range(len(features)):
         for dropped in itertools.combinations(features, count):
             norm = match.norm if match.norm and match.norm.kind not in dropped else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -107,11 +108,11 @@ class Splice:
         for axis, own in enumerate(shape):
             if str(own) == str(size):
                 return lambda: self.insert("size", self.start, axis, value=size, before=before)
-        if str(shape[:-1].numel()) != str(size):
+        if str(math.prod(shape[:-1])) != str(size):
             return None
 
         def rows() -> Node:
-            count = self.insert("numel", self.start, value=shape.numel(), before=before)
+            count = self.insert("numel", self.start, value=math.prod(shape), before=before)
             return self.insert(operator.floordiv, count, private.number_hint(shape[-1]), value=size, before=before)
 
         return rows

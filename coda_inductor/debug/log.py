@@ -17,11 +17,10 @@ _NO_PATTERN = (
     "graph break has probably come between: TORCH_LOGS=graph_breaks shows where"
 )
 _DDP = (
-    "Dynamo cuts this model's graph at the edges of DDP's buckets, and coda cannot fuse across a cut. To keep the graph "
-    "whole, add `torch._dynamo.config.optimize_ddp = False`. Gradients are then reduced after the backward instead of "
-    "during it; compiling each layer on its own keeps both that overlap and the fusions inside the layers."
+    "Dynamo cuts this model's graph at the edges of DDP's buckets, and coda cannot fuse across a cut. To keep the "
+    "graph whole, add `torch._dynamo.config.optimize_ddp = False`. Gradients are then reduced after the backward, not "
+    "during it. Compiling each layer on its own, with that line, keeps the overlap and the fusions inside the layers."
 )
-_SIDE_EFFECTS = "HOP: Unsafe side effect"
 _CHECKPOINT = (
     "Dynamo could not trace a checkpointed block, because it has a side effect, so coda may not see the layers. Add "
     "`torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True`."
@@ -31,12 +30,13 @@ _CHECKPOINT = (
 class Log:
     def __init__(self) -> None:
         self._warned: set[str] = set()
+        self._earlier_breaks = private.checkpoint_breaks()
 
     def graph(self, module: GraphModule, options: Options, transformed: Transformed) -> None:
         log.info("fused %s", dict(Counter(site.kind for site in transformed.fused)) or "nothing")
         for site in dict.fromkeys(transformed.declined):
             log.info("%s: %s declined [%s]: %s", site.source, site.kind, site.code.name, site.reason)
-        if any(_SIDE_EFFECTS in explanation for explanation in private.graph_breaks()) and private.forbids_side_effects_in_checkpoints():
+        if private.checkpoint_breaks() > self._earlier_breaks:
             self._warn("checkpoint", _CHECKPOINT)
         if not _has_linear_layers(module):
             return

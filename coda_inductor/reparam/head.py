@@ -30,7 +30,7 @@ from coda_inductor.reparam.launch import Results, launch
 from coda_inductor.reparam.linear import Backward, Slope, accumulate, project, reread, total, weight_gradient
 from coda_inductor.reparam.operands import Input, Layout, Linear, Preparation, Returned, precise
 from coda_inductor.reparam.readers import Readers, Statistics
-from coda_inductor.reparam.slices import chunks, matmul_into
+from coda_inductor.reparam.slices import after, chunks, matmul_into
 
 
 class Head(NamedTuple):
@@ -87,7 +87,8 @@ class Head(NamedTuple):
         return Forward((stored, statistics), differentiable, saved, reread(source, gradients, self.linear))
 
     def backward(self, target: Target, gradients: Gradients, saved: Any, upstream: Any) -> None:
-        if upstream[0] is None and all(gradient is None for gradient in upstream[1]):
+        d_logits, d_rows = upstream
+        if not tree.tensors(upstream):
             return
         source, (weight, bias, adapter, dtype, *_) = self.source._replace(hints=saved[0]), self.linear
         backward = Backward(target, source, gradients)
@@ -95,26 +96,28 @@ class Head(NamedTuple):
         n = norms.normalised(source, dtype) if gradients.wants(weight) else None
         d_weight = weight.new_empty(weight.shape) if n is not None and len(spans) > 1 else None
         # Starting from zeros makes the first chunk's program that of the middle ones.
-        carried = precise(source.x.new_zeros(source.x.shape)) if len(spans) > 2 else None
+        carried = precise(source.x.new_zeros(source.x.shape)) if len(spans) > 2 and backward.reaches_input else None
         d_bias, d_up = [], []
         for span in spans:
             piece = self._piece(span)
             pairs = zip(tree.leaves(self.linear), tree.leaves(piece), strict=True)
             own = Gradients(part for whole, part in pairs if gradients.wants(whole))
-            terms, _ = backward.through([[self._slope(piece, span, saved, upstream)]], gradients=own)
+            terms, _ = backward.through([[self._slope(piece, span, saved, d_logits, d_rows)]], gradients=own)
             if d_weight is not None and n is not None:
                 matmul_into(d_weight, span.start, terms[0][1].t(), n)
             else:
                 weight_gradient(gradients, self.linear, terms[0][1], n)
+            low, up, _ = piece.adapter or (None, None, None)
             d_bias.append(own.take(piece.bias))
-            if piece.adapter:
-                d_up.append(own.take(piece.adapter.weight))
-                gradients.add(piece.adapter.low, own.take(piece.adapter.low))
+            d_up.append(own.take(up))
+            gradients.add(low, d_low := own.take(low))
             if span is spans[-1]:
                 backward.input_gradient(terms, carried)
-            elif backward.reaches_input:
+                break
+            if backward.reaches_input:
                 wide = torch.promote_types(dtype, torch.float32)
                 carried = launch(target, {"dn": store(accumulate(terms, [carried]), wide)})[0]["dn"]
+            d_rows = _delayed(d_rows, [d_weight, carried, d_up[-1], d_low])
         gradients.add(weight, d_weight)
         for whole, pieces in ((bias, d_bias), (adapter and adapter.weight, d_up)):
             if gradients.wants(whole):
@@ -128,8 +131,8 @@ class Head(NamedTuple):
         adapter = adapter and adapter._replace(weight=adapter.weight[span])
         return Linear(weight[span], None if bias is None else bias[span], adapter, dtype)
 
-    def _slope(self, piece: Linear, span: slice, saved: Any, upstream: Any) -> Slope:
-        (_, stored, stored_z, logsumexp), (d_logits, d) = saved, upstream
+    def _slope(self, piece: Linear, span: slice, saved: Any, d_logits: Tensor | None, d: Statistics) -> Slope:
+        _, stored, stored_z, logsumexp = saved
         logits = tile(stored[:, span])
         scores = self._scores(logits)
         shares = []
@@ -151,3 +154,9 @@ class Head(NamedTuple):
             if stored_z is None:  # a scale, which its derivative undoes
                 z = logits / derive(mapped, lift(1.0), [z])[0]
         return Slope(piece, dz, z * dz)
+
+
+def _delayed(d_rows: Statistics, earlier: list[Tensor | None]) -> Statistics:
+    """The next chunk reads these, so it waits until all that reads this chunk is done, and only one is ever alive."""
+    name = next((name for name, gradient in d_rows._asdict().items() if gradient is not None), None)
+    return d_rows if name is None else d_rows._replace(**{name: after(getattr(d_rows, name), earlier)})

@@ -1,0 +1,94 @@
+"""The head: its chunks, its labels, and the logits that it returns."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from reparam.blocks import Function
+from support import Traced, assert_same, check, step
+
+from coda_inductor.reparam.slices import chunks
+
+VOCABULARY = 1000
+FUSED = {"rmsnorm": 1, "loss": 1}
+FORMULAS = {"plain": lambda z: z, "scaled": lambda z: z / 3, "capped": lambda z: torch.tanh(z / 2) * 2}
+
+
+def head(formula="plain", also=None, **options):
+    def function(m, x, labels):
+        logits = FORMULAS[formula](F.linear(F.rms_norm(x.sin(), (8,), m.gain, 1e-3), m.w, m.bias))
+        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+        return loss if also is None else loss + also(logits), logits
+
+    return Function(function, w=(VOCABULARY, 8), bias=VOCABULARY, gain=8)
+
+
+def inputs():
+    x = torch.randn(2, 4, 8, dtype=torch.float64, requires_grad=True)
+    return x, torch.tensor([[0, 255, 256, -100], [511, 512, 768, 999]])
+
+
+@pytest.mark.parametrize(("size", "count"), [(96, 1), (8192, 1), (32001, 4), (50257, 7), (128256, 8), (262144, 8)])
+def test_chunks_are_whole_tiles_of_one_size(size, count):
+    spans = chunks(size)
+    assert (len(spans), spans[0].start, spans[-1].stop) == (count, 0, size)
+    assert all(a.stop == b.start and a.stop % 256 == 0 for a, b in itertools.pairwise(spans))
+    assert len({span.stop - span.start for span in spans[:-1]}) <= 1
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_returned_logits_are_differentiable_alone_and_with_the_loss(formula):
+    model, arguments, backend = head(formula, label_smoothing=0.1), inputs(), Traced()
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    for used in (slice(0, 1), slice(1, 2), slice(0, 2)):
+        found, expected = (
+            step(model, *arguments, call=lambda *x, f=f, used=used: f(*x)[used]) for f in (compiled, model)
+        )
+        assert_same(found, expected, 1e-12)
+    assert backend.fused == FUSED
+    tangents = [node for node in backend.backwards[0].graph.find_nodes(op="placeholder") if "tangent" in node.name]
+    assert all(VOCABULARY not in node.meta["val"].shape for node in tangents)
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_logits_with_a_reader_in_the_graph():
+    assert check(head("capped", lambda logits: logits.square().mean()), *inputs()).fused == FUSED
+
+
+def test_returned_logits_under_dynamic_shapes():
+    assert check(head(), *inputs(), dynamic=True).fused == FUSED
+
+
+@pytest.mark.parametrize("also", [None, torch.sum], ids=["detached", "attached"])
+def test_overwriting_the_logits_before_the_backward_raises(also):
+    loss, logits = torch.compile(head(also=also), backend=Traced())(*inputs())
+    with torch.no_grad():
+        logits.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_second_backward_gives_the_same():
+    model = head()
+    loss, _ = torch.compile(model, backend=Traced())(*inputs())
+    first, second = (torch.autograd.grad(loss, model.w, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second)
+
+
+def test_all_labels_ignored():
+    model, (x, labels) = head(), inputs()
+    loss, _ = torch.compile(model, backend=Traced())(x, torch.full_like(labels, -100))
+    loss.backward()
+    assert loss.isnan()
+    assert not any(tensor.grad.any() for tensor in (x, *model.parameters()))
+
+
+def test_a_label_outside_the_vocabulary_is_an_error_under_inductor():
+    function = torch.compile(lambda x, w, labels: F.cross_entropy(F.linear(x, w), labels), backend="coda")
+    x, w = torch.randn(1, 8), torch.randn(16, 8)
+    assert function(x, w, torch.tensor([15])).isfinite()
+    for label in (16, -1):
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            function(x, w, torch.tensor([label]))

@@ -1,0 +1,33 @@
+"""Whatever `patterns` matches is rewritten, and equals eager, gradients included."""
+
+from collections import Counter
+
+import pytest
+import torch
+from patterns.cases import CASES
+from support import Traced, assert_same, step
+
+MATCHED = [name for name, case in CASES.items() if case.matched]
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.tensors = case.tensors()
+        self.function = case.function
+
+    def forward(self):
+        return self.function(self.tensors)
+
+    def named_parameters(self, *_, **__):
+        return [(name, x) for name, x in vars(self.tensors).items() if getattr(x, "requires_grad", False)]
+
+
+@pytest.mark.parametrize(("name", "dynamic"), [(name, False) for name in MATCHED] + [(n, True) for n in MATCHED[::6]])
+def test_spelling(name, dynamic):
+    case = CASES[name]
+    model, backend = Holder(case), Traced(disable=case.disabled)
+    compiled = torch.compile(case.function, backend=backend, dynamic=dynamic, fullgraph=True)
+    found, expected = step(model, call=lambda: compiled(model.tensors)), step(model)
+    assert backend.fused == Counter(case.matched), backend.declined
+    assert_same(found, expected, 1e-12 if case.dtype == torch.float64 else 3e-2)

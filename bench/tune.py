@@ -42,9 +42,7 @@ _LARGE = [
     Tiling(128, 128, 1, 2, 1),
 ]
 _WITH_LOADS = [
-    _WIDE._replace(prefetch=1),
     _WIDE._replace(load_slots=4),
-    _SHARED._replace(store_slots=1, prefetch=1),
     Tiling(128, 128, 1, 2, 1, load_slots=4),
 ]
 _SMALL = [Tiling(64, 128, 0), Tiling(64, 128, 1), Tiling(64, 64, 1)]

@@ -68,9 +68,6 @@ class Copier(NamedTuple):
     def store(self, address: Any, row: Any, column: Any) -> None:
         cute.copy(self.atom, *self._ends(address, row, column))
 
-    def prefetch(self, address: Any, row: Any, column: Any) -> None:
-        cute.prefetch(self.atom, self._ends(address, row, column)[1])
-
     def _ends(self, address: Any, row: Any, column: Any) -> tuple[Any, Any]:
         box = self.box
         pointer = cute.recast_ptr(dsl.shared(address, dsl.DTYPES[box.dtype], 8 * box.row_bytes), box.swizzle)

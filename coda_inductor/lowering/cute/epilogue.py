@@ -67,10 +67,6 @@ class Epilogue:
         if self._loads:
             for step in range(self.tiling.load_slots):
                 self._fetch(step)
-            for step in range(self.tiling.load_slots, self.layout.steps * self.tiling.prefetch):
-                for index, operand in enumerate(self._loads):
-                    if self.context.program.operands[operand].width == self.part.width:
-                        self.context.copiers[operand].prefetch(self._load_buffer(step, index), *self._corner(step))
         elif self.layout.step_barriers:  # Another part loads tiles, and every barrier must turn once for each tile.
             with dsl.when(self.context.lane < self.layout.steps):
                 cute.arch.mbarrier_arrive(dsl.barrier_at(self._barrier(self.context.lane)))

@@ -37,7 +37,6 @@ class Tiling(NamedTuple):
     """How many steps' tile loads and stores can be under way."""
     group: int = 8
     """How many rows of clusters walk along N together, so that their A stays in the L2 cache."""
-    prefetch: int = 0
 
     @staticmethod
     def of(plan: Plan) -> Tiling:

@@ -18,6 +18,8 @@ from coda_inductor.lowering.plan import Family, Plan
 KERNELS = ("auto", "cute", "triton", "reference")
 HOPPER = 90
 _AMPERE = 80
+_FEWEST_ROWS = 128
+"""With fewer, the tiles leave most multiprocessors idle, where cuBLAS splits K to fill them."""
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +61,8 @@ def choose(program: Program, rows: int | None, target: Target) -> Plan | None:
         raise Refusal(codes.DTYPE, f"the GEMM is in {dtype}")
     if capability < _AMPERE:
         raise Refusal(codes.SLOWER, f"the GPU is sm_{capability}, and the kernels are made for sm_80 and later")
+    if rows is not None and rows < _FEWEST_ROWS:
+        raise Refusal(codes.SLOWER, f"the GEMM has {rows} rows, and the kernels are made for {_FEWEST_ROWS} or more")
     if capability == HOPPER and _cute_works():
         try:
             return family("cute").plan(program, rows, capability)

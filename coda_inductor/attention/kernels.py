@@ -108,6 +108,11 @@ def _ungrouped(q: Tensor, k: Tensor, v: Tensor, bits: Tensor) -> tuple[Tensor, T
 
 def _picks_cudnn(qh: Tensor, kh: Tensor, vh: Tensor, bits: Tensor | None, causal: bool) -> bool:
     mask = None if bits is None else qh.new_empty(bits.shape[0], 1, bits.shape[1], kh.shape[2])
+    # The choice raises where no kernel takes grouped heads, although we would then repeat them.
+    if not torch.backends.cuda.can_use_cudnn_attention(
+        torch.backends.cuda.SDPAParams(qh, kh, vh, mask, 0.0, causal, True)
+    ):
+        return False
     return private.attention_choice(qh, kh, vh, mask, 0.0, causal, enable_gqa=True) == _CUDNN
 
 

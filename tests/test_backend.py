@@ -174,7 +174,7 @@ def test_inductor_holds_one_chunk_at_a_time_and_copies_no_slice(monkeypatch):
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((8, 16), (16,), (1000, 16))]
     labels = torch.randint(1000, (8,))
     compiled = torch.compile(loss, backend="coda", options={"coda.kernels": "triton", "fx_graph_cache": False})
-    found, (_, backward) = run_and_get_code(lambda: torch.autograd.grad(compiled(*inputs, labels), inputs))
+    found, (forward, backward) = run_and_get_code(lambda: torch.autograd.grad(compiled(*inputs, labels), inputs))
     assert_same(dict(enumerate(found)), dict(enumerate(torch.autograd.grad(loss(*inputs, labels), inputs))), 1e-5)
 
     writes = re.findall(
@@ -183,6 +183,7 @@ def test_inductor_holds_one_chunk_at_a_time_and_copies_no_slice(monkeypatch):
     outs, chunks, rows = zip(*writes, strict=True)
     assert (len(writes), len(set(outs)), len(set(rows))) == (4, 1, 1)
     assert len(re.findall(r"empty_strided_cpu\(\(1000, 16\)", backward)) == 1
+    assert not re.findall(r"empty_strided_cpu\(\(8, (?:256|1000)\)", forward + backward)
     for chunk, following in itertools.pairwise(chunks):
         assert backward.index(f"del {chunk}\n") < backward.index(f"{following} = ")
 

@@ -13,6 +13,7 @@ from coda_inductor.epilogue.language import Expr, apply, call, column, group_sum
 from coda_inductor.epilogue.program import Formula, Pairing
 from coda_inductor.reparam.linear import Slope
 from coda_inductor.reparam.operands import Linear, Norm, Preparation, precise, uniform
+from coda_inductor.reparam.ops import after
 
 Vectors = list[tuple[Tensor, Expr]]
 """Column vectors of a branch's own, each with the expression whose column sums are its gradient."""
@@ -133,7 +134,8 @@ class Table(NamedTuple):
         running = [axis for axis in self.row_axes if axis is not None]
         sizes = [1 if axis is None else source.shape[axis] for axis in self.row_axes]
         source = source.movedim(running, list(range(len(running)))).reshape(*sizes, self.head_size)
-        return source.expand(*self.rows, self.head_size).reshape(-1, self.head_size).contiguous()
+        # Behind an op of its own, or Inductor would compute it again for each launch that reads it.
+        return after(source.expand(*self.rows, self.head_size).reshape(-1, self.head_size), ())
 
 
 Branch = Plain | Map | Rope

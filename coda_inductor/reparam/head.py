@@ -29,8 +29,9 @@ from coda_inductor.reparam.formulas import evaluate, is_scale
 from coda_inductor.reparam.launch import Results, launch
 from coda_inductor.reparam.linear import Backward, Slope, accumulate, project, reread, total, weight_gradient
 from coda_inductor.reparam.operands import Input, Layout, Linear, Preparation, Returned, precise
+from coda_inductor.reparam.ops import after, matmul_into
 from coda_inductor.reparam.readers import Readers, Statistics
-from coda_inductor.reparam.slices import after, chunks, matmul_into
+from coda_inductor.reparam.slices import chunks
 
 
 class Head(NamedTuple):

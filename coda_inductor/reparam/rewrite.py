@@ -83,7 +83,7 @@ class _Rewriter:
 
     def replace(self, site: Site, trial: Trial) -> Record:
         region = self.current(site.region)
-        splice = Splice(self.current(site.input), region, site.outputs, self.numbers)
+        splice = Splice(self.current(site.input), region, site.outputs, self.numbers, self._passed.values())
         names = tuple(node.name for node in splice.inside)
         call = tree.replace(region, Table, lambda table: self._table(table, splice))
         call = tree.replace(call, Input, self._hinted)

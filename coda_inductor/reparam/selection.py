@@ -31,8 +31,9 @@ class Choice(NamedTuple):
 def select(graph: Graph, found: Matches, trials: Trials, *, root: bool) -> tuple[list[Choice], list[Declined]]:
     """The sites in graph order, and what was dropped. The graph is not changed."""
     selection = _Selection(graph, found, trials, root)
+    matches: list[Projection | Residual] = [*found.projections, *found.residuals]
     # From the end, because a sum makes hints only for a norm that has been accepted.
-    for match in sorted([*found.projections, *found.residuals], key=_start, reverse=True):
+    for match in sorted(matches, key=_start, reverse=True):
         if isinstance(match, Projection):
             selection.projection(match)
         elif match.linear not in selection.tails:

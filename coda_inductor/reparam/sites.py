@@ -70,7 +70,7 @@ def of_projection(
     if match.norm and linears[0].dtype == torch.float16:
         raise Refusal(codes.HEADROOM, "the GEMM after the norm is in float16")
     x = match.norm.input if match.norm else min(linear.input for linear in linears)
-    source = Input(_held(x), match.norm and _norm(match.norm))
+    source = Input(_held(x), _norm(match.norm) if match.norm else None)
     passed = layout(x) if hand_on else None
     found = kinds(match)
     region: Region
@@ -82,7 +82,7 @@ def of_projection(
             outputs = (residual.output if residual else tail.output,)
             found += [("residual", residual.source)] if residual else []
             mapped = Map(tuple(map(_linear, branch.linears)), branch.formula)
-            join = residual and _join(residual, following)
+            join = _join(residual, following) if residual else None
             region = Mlp(source, mapped, _linear(tail), join, layout(outputs[0]), passed)
         case _:
             outputs, branches, layouts = zip(*map(_branch, match.branches), strict=True)
@@ -117,11 +117,13 @@ def _hint(size: Any) -> int:
 
 
 def _held(node: Any) -> Any:
+    """`node`, in a field that is typed for its value."""
     return node
 
 
 def _linear(match: matches.Linear) -> Linear:
-    adapter = match.adapter and Adapter(_held(match.adapter.low), _held(match.adapter.weight), match.adapter.scale)
+    found = match.adapter
+    adapter = Adapter(_held(found.low), _held(found.weight), found.scale) if found else None
     return Linear(_held(match.weight), _held(match.bias), adapter, match.dtype, match.transposed, match.features)
 
 
@@ -150,7 +152,7 @@ def _branch(match: matches.Branch) -> tuple[Node, Branch, Layout]:
                 _held(Table(_held(f.table), f.columns, f.signs, f.row_axes, held.shape[:-2], pairing.period, fill))
                 for f, fill in ((own, 1.0), (cross, 0.0))
             )
-            norm = match.head_norm and _norm(match.head_norm)
+            norm = _norm(match.head_norm) if match.head_norm else None
             return output, Rope((_linear(linear),), pairing, own_table, cross_table, norm), held
     raise AssertionError("a loss is the only branch of its projection")
 

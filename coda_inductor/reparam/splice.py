@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, Node
 
@@ -23,12 +22,17 @@ def reads_only_size(node: Node) -> bool:
     return node.op != "output" and getattr(node.target, "__name__", node.target) in ("size", "numel", "dim")
 
 
+def _values_read(node: Node) -> list[Node]:
+    takes_a_model = node.target in ("to", "type_as", "view_as", "reshape_as", "expand_as")
+    return node.all_input_nodes[:1] if takes_a_model else node.all_input_nodes
+
+
 def inside(start: Node, inputs: Iterable[Node], outputs: Sequence[Node]) -> list[Node]:
     """The nodes on the way from `start` to `outputs`, which are included, in graph order."""
     stops = set(inputs)
     reached, pending = set(outputs), list(outputs)
     while pending:
-        for node in pending.pop().all_input_nodes:
+        for node in _values_read(pending.pop()):
             if node not in reached and node not in stops and node > start and not reads_only_size(node):
                 reached.add(node)
                 pending.append(node)
@@ -42,10 +46,13 @@ def inside(start: Node, inputs: Iterable[Node], outputs: Sequence[Node]) -> list
 class Splice:
     """The replacement of the nodes between `start` and `outputs`. Constructing it changes nothing, and may refuse."""
 
-    def __init__(self, start: Node, region: Any, outputs: Sequence[Node], numbers: Numbers) -> None:
+    def __init__(
+        self, start: Node, region: Any, outputs: Sequence[Node], numbers: Numbers, foreign: Iterable[Node]
+    ) -> None:
+        """`foreign` nodes are no part of the site, even if its nodes read them."""
         self.start, self.outputs, self.numbers = start, outputs, numbers
         self.inputs = list(dict.fromkeys(leaf for leaf in tree.leaves(region) if isinstance(leaf, Node)))
-        self.inside = inside(start, self.inputs, outputs)
+        self.inside = inside(start, [*self.inputs, *foreign], outputs)
         last = max(self.inputs)
         # One of the match's own nodes, so that the call runs under their grad mode.
         anchor = next((node for node in self.inside if node > last), None)
@@ -125,8 +132,8 @@ class Numbers:
     """The first node of a graph that has each symbolic size as its value."""
 
     def __init__(self, graph: Graph) -> None:
-        self._nodes = [node for node in graph.nodes if isinstance(example(node), torch.SymInt)]
-        self._first = {str(example(node)): node for node in reversed(self._nodes)}
+        nodes = [node for node in graph.nodes if isinstance(example(node), SymInt)]
+        self._first = {str(example(node)): node for node in reversed(nodes)}
 
     def get(self, size: SymInt) -> Node | None:
         return self._first.get(str(size))

@@ -153,6 +153,26 @@ def test_the_backward_does_not_read_a_returned_result():
     assert backend.fused == {"rmsnorm": 1}
 
 
+def test_a_tensor_that_only_lends_its_dtype_does_not_move_the_call():
+    def block(m, h):
+        with torch.no_grad():
+            like = h * 2
+        return F.gelu(F.linear(h, m.w).type_as(like))
+
+    assert check(Function(block, w=(8, 8)), torch.randn(8, 8, dtype=torch.float64)).fused == {"activation": 1}
+
+
+def test_parallel_blocks_on_one_residual():
+    def block(m, h):
+        first = F.linear(F.rms_norm(h, (8,), m.gain), m.w).sin()
+        second = h + F.linear(F.gelu(F.linear(F.rms_norm(h, (8,), m.shift), m.u)), m.v)
+        return second, h + F.linear(first.cumsum(0), m.v)
+
+    model = Function(block, gain=8, shift=8, **dict.fromkeys("wuv", (8, 8)))
+    backend = check(model, torch.randn(8, 8, dtype=torch.float64, requires_grad=True))
+    assert backend.fused.items() >= {"rmsnorm": 2, "residual": 2}.items()
+
+
 def test_an_unused_branch_gets_no_gradient():
     def block(m, h):
         n = F.rms_norm(h, (8,), m.gain)

@@ -31,7 +31,7 @@ def test_the_median_gradient_is_as_exact_as_eagers(pretrained):
     backend = Traced(disable="mask")
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     for text, confident in ((NEW, False), (PREDICTABLE, True)):
-        ids = tokenizer(text, return_tensors="pt").input_ids[:, :LENGTH]
+        ids = torch.tensor(tokenizer(text).input_ids[:LENGTH]).view(1, LENGTH)
         labels = ids.masked_fill(torch.arange(LENGTH) < LENGTH // 2, -100) if confident else ids.clone()
         arguments = {"input_ids": ids, "labels": labels, "use_cache": False}
         frequencies = model.model.rotary_emb.inv_freq

@@ -29,7 +29,7 @@ class Region:
     inputs: frozenset[Node] = frozenset()
     """What the call reads, unless another part of the same region makes it."""
     shared: frozenset[Node] = frozenset()
-    """Nodes that others may read too, because they can still be computed from an input or an output."""
+    """Nodes that others may read too, because they are only casts of an input, or are checked elsewhere."""
 
     def __or__(self, other: Region) -> Region:
         return Region.union([self, other])

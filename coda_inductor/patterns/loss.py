@@ -65,8 +65,7 @@ def find_loss(survey: Survey, layer: Found[Linear]) -> Found[Loss] | None:
         if picking is None or reading.labels is None or _labels(survey, reading) is _labels(survey, picking):
             readers.append(reading.reader)
             options = (getattr(reading.reader, name, None) for name in ("ignore_index", "label_smoothing"))
-            nodes = (*reading.between, reading.reader.output)
-            area |= region(nodes, (reading.labels, *options), shared=route(reading))
+            area |= region((*route(reading), *reading.between, reading.reader.output), (reading.labels, *options))
     loss = Loss(
         linear,
         logits,

@@ -107,6 +107,12 @@ def labels_built_in_place(t):
 
 
 @case("loss", dtype=torch.bfloat16)
+def scores_in_fp32(t):
+    logits = head(t)
+    return flat_loss(logits.float(), t.labels), logits
+
+
+@case(declined="loss:intermediate-returned", dtype=torch.bfloat16)
 def fp32_logits_returned(t):
     logits = head(t).float()
     return flat_loss(logits, t.labels), logits

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.fx.node import map_arg
 
 from coda_inductor import torch_private as private
 from coda_inductor.cli import settings, sites
@@ -70,7 +71,7 @@ def _trace(workload: Workload, options: Options, target: Target) -> list[report.
     failures: list[Exception] = []
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        results = [node and example(node) for node in module.graph.output_node().args[0]]  # type: ignore[union-attr]
+        results: Any = map_arg(module.graph.output_node().args[0], example)
         try:
             before = snapshot.Snapshot.of(module)
             transformed = transform(module, options, target)

@@ -38,12 +38,12 @@ def estimate(snapshot: Snapshot, transformed: Transformed) -> Estimate:
 
 
 def _unfused_traffic(snapshot: Snapshot, owners: dict[Step, Record]) -> int:
+    """Steps that lie behind equally many GEMMs share a pass. Only a value that leaves its kernel is in memory."""
     depth: dict[Step, int] = {}
     kernel: dict[Step, Step | int] = {}
     for step in snapshot.steps:
-        alone = step.is_gemm or step not in owners
-        depth[step] = max((depth[argument] for argument in step.inputs), default=0) + alone
-        kernel[step] = step if alone else depth[step]
+        depth[step] = max((depth[x] for x in step.inputs), default=0) + (step.is_gemm or step.is_attention)
+        kernel[step] = step if step.is_gemm or step not in owners else depth[step]
     reads: set[tuple[Step | int, Step]] = set()
     writes = {step for step in owners if step.is_gemm}
     unread = set(owners)

@@ -10,6 +10,8 @@ from coda_inductor.reparam.rewrite import Record
 from coda_inductor.transform import Transformed
 
 _LONGEST_LAYER = 500
+_LAYOUT = ("reshape", "contiguous")
+"""Whether these copy anything is decided later, by Inductor, so they are not drawn."""
 
 
 class Row(NamedTuple):
@@ -37,7 +39,7 @@ def outline(snapshot: Snapshot, transformed: Transformed) -> list[Block]:
     owners = snapshot.owners(transformed)
     grouped: dict[int, list[Step]] = {}
     for step in snapshot.steps:
-        if step.operation:
+        if step.operation and step.operation not in _LAYOUT:
             grouped.setdefault(id(owners.get(step, step)), []).append(step)
     declined: dict[Source, dict[Declined, None]] = {}
     for site in transformed.declined:

@@ -56,7 +56,7 @@ def _python(text: object) -> Markup:
 def _operations(steps: Sequence[Step]) -> str:
     names = [name for name, _ in itertools.groupby(step.operation for step in steps)]
     more = len(names) - _MOST_OPERATIONS
-    return ", ".join(names[:_MOST_OPERATIONS]) + (f" and {more} more" if more > 0 else "")
+    return ", ".join(names[:_MOST_OPERATIONS]) + (f", … ({more} more)" if more > 0 else "")
 
 
 def _product(program: Program) -> str:

@@ -1,0 +1,116 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import llama_counts
+
+SIZES = ("--batch", 4, "--length", 512)
+
+
+def explained(command, *arguments):
+    status, out, _ = command("explain", *arguments, "--json")
+    assert status == 0
+    return json.loads(out)
+
+
+def by_kind(result, key):
+    return {row["kind"]: row[key] for row in result["kinds"] if row[key] and row["kind"] != "mask"}
+
+
+def assert_one_line(result, *words):
+    status, out, errors = result
+    assert (status, out, errors.count("\n")) == (2, "", 1), errors
+    assert all(word in errors for word in words), errors
+
+
+def test_counts_and_estimates_a_model_too_large_to_hold(command, configured):
+    d, f, v, layers, rows = 65536, 262144, 131072, 2, 4 * 512
+    sizes = {"hidden_size": d, "intermediate_size": f, "vocab_size": v, "num_hidden_layers": layers}
+    model = configured(**sizes, num_attention_heads=512, num_key_value_heads=512, tie_word_embeddings=True)
+    result = explained(command, model, *SIZES, "--gpu", "H100")
+
+    assert by_kind(result, "fused") == llama_counts(layers)
+    assert set(map(tuple, by_kind(result, "kernels").values())) == {("cute",)}
+    # Columns of bf16 that each kernel of a layer reads and writes. Tables and row statistics are within the tolerance.
+    unfused = (3 * d + 3 * d) + 4 * d + 2 * d + 4 * d + (2 * d + 2 * f) + 3 * f + (f + d) + 4 * d
+    fused = (d + 3 * d) + 4 * d + (d + 3 * f) + (f + 3 * d)
+    # Beside the layers are the first norm and the head. Unfused, the last sum is only normalised, and never written.
+    assert result["estimate"] == {
+        "forward_traffic_before": pytest.approx(2 * rows * (2 * d + layers * unfused - d + d + 2 * v), rel=1e-3),
+        "forward_traffic_after": pytest.approx(2 * rows * (2 * d + layers * fused + d + v), rel=1e-3),
+        "saved_activations_removed": 2 * rows * (layers * (2 * d + f) + d),
+    }
+
+
+def test_inference_on_another_gpu_has_no_loss_and_saves_nothing(command, configured):
+    model = configured(num_hidden_layers=1, hidden_size=2048, intermediate_size=8192, num_attention_heads=32)
+    result = explained(command, model, *SIZES, "--inference", "--gpu", "sm_80")
+    assert by_kind(result, "fused") == llama_counts(1, loss=False)
+    assert set(map(tuple, by_kind(result, "kernels").values())) == {("triton",)}
+    assert result["estimate"]["saved_activations_removed"] == 0
+
+
+def test_the_table_gives_each_decline_its_line_its_fact_and_a_remedy(command, configured, tmp_path):
+    model = configured(num_hidden_layers=1)
+    status, out, _ = command("explain", model, "--dtype", "Float16", "--gpu", "cpu", "--dump", tmp_path / "dump")
+    rows = [line.split() for line in out.splitlines()]
+    assert status == 0
+    assert ["rmsnorm", "0", "3", "fp16-headroom"] in rows
+    assert ["gated", "1", "reference", "0"] in rows
+    for expected in ("modeling_llama.py:", "3 x rmsnorm declined", "is in float16", "Use bf16", "Estimated"):
+        assert expected in out
+    assert (tmp_path / "dump" / "index.html").is_file()
+
+
+@pytest.mark.parametrize("name", ["explain", "compare"])
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (None, "no folder with a config.json"),
+        ("{", "cannot read the config.json"),
+        ("[]", "cannot read the config.json"),
+        ('{"model_type": "unheard-of"}', "unheard-of"),
+        ('{"model_type": "vit"}', "no causal language model"),
+    ],
+)
+def test_a_missing_or_broken_config(command, tmp_path, name, text, words):
+    if text is not None:
+        (tmp_path / "config.json").write_text(text)
+    assert_one_line(command(name, tmp_path), words)
+
+
+def test_a_config_that_builds_no_model(command, configured):
+    assert_one_line(command("explain", configured(hidden_act="unheard-of")), "config.json", "unheard-of")
+
+
+def test_a_missing_folder(command, tmp_path):
+    assert_one_line(command("explain", tmp_path / "absent"), "does not exist")
+
+
+def test_an_unknown_model(tmp_path):
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    arguments = [sys.executable, "-m", "coda_inductor.cli", "explain", "nobody/nothing"]
+    result = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+    assert "no readable Hub model named nobody/nothing" in result.stderr.splitlines()[-1]
+
+
+def test_a_missing_transformers(command, configured, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        result = command("explain", configured())
+    assert_one_line(result, "pip install transformers")
+
+
+def test_an_unwritable_directory(command, configured):
+    model = configured()
+    assert_one_line(command("explain", model, "--dump", model / "config.json" / "dump"), "Cannot write the dump")
+
+
+def test_an_unknown_gpu_or_setting(command, configured, monkeypatch):
+    assert_one_line(command("explain", configured(), "--gpu", "abacus"), "abacus", "h100")
+    monkeypatch.setenv("CODA_KERNELS", "cute")
+    assert_one_line(command("explain", configured(), "--gpu", "a100"), "Hopper")

@@ -1,0 +1,69 @@
+"""One of two processes that train a Llama together. Each checks its gradients against one process's on both batches."""
+
+import copy
+import logging
+import sys
+
+import torch
+import torch.distributed as dist
+from support import Traced, assert_same, llama_counts, tiny_llama
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from coda_inductor.debug.log import Log
+
+
+class Logged(Traced):
+    def __init__(self):
+        super().__init__()
+        self.log = Log()
+
+    def __call__(self, module, inputs):
+        compiled = super().__call__(module, inputs)
+        self.log.graph(module, self.options, self.results[-1])
+        return compiled
+
+
+def gradients(model, call, ids):
+    call(input_ids=ids, labels=ids).loss.backward()
+    found = {name: parameter.grad for name, parameter in model.named_parameters()}
+    return {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in found.items()}
+
+
+def ddp(model, backend):
+    return torch.compile(DistributedDataParallel(model, bucket_cap_mb=1), backend=backend)
+
+
+def fsdp(model, backend):
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for layer in model.model.layers:
+        layer.compile(backend=backend)
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def main(rank, store):
+    logging.basicConfig()
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    # Gate, up and down each fill one of DDP's buckets.
+    start, ids = tiny_llama(num_hidden_layers=1, intermediate_size=8192), torch.randint(96, (4, 9))
+    whole = copy.deepcopy(start)
+    expected = gradients(whole, whole, ids)
+
+    def run(wrap):
+        torch.compiler.reset()
+        model, backend = copy.deepcopy(start), Logged()
+        assert_same(gradients(model, wrap(model, backend), ids.chunk(2)[rank]), expected, 2e-5)
+        return backend
+
+    assert len(run(ddp).results) > 1
+    with torch._dynamo.config.patch(optimize_ddp=False):
+        assert run(ddp).fused == llama_counts(1)
+    assert run(fsdp).fused == {"rmsnorm": 2, "residual": 2, "gated": 1, "rope": 1}
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,78 @@
+"""The transformers `Trainer` and TRL's `SFTTrainer`, with their default settings."""
+
+import copy
+
+import pytest
+import torch
+from support import Traced, error, llama_counts, tiny_llama
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+pytest.importorskip("accelerate")
+
+SETTINGS = {
+    "max_steps": 3,
+    "per_device_train_batch_size": 2,
+    "per_device_eval_batch_size": 2,
+    "gradient_accumulation_steps": 2,
+    "learning_rate": 1e-2,
+    "use_cpu": True,
+    "report_to": [],
+    "disable_tqdm": True,
+}
+
+
+def examples():
+    """Each has its own number of labels, so that micro-batches weigh differently."""
+    ids = torch.randint(96, (12, 16), generator=torch.Generator().manual_seed(0))
+    return [{"input_ids": row.tolist(), "labels": [-100] * i + row[i:].tolist()} for i, row in enumerate(ids)]
+
+
+def assert_same_updates(start, found, expected):
+    for (name, before), ours, theirs in zip(
+        start.named_parameters(), found.parameters(), expected.parameters(), strict=True
+    ):
+        assert error(ours - before, theirs - before) < 2e-3, name
+
+
+def test_the_trainer_trains_evaluates_saves_and_resumes(tmp_path):
+    def trainer(model, folder):
+        arguments = TrainingArguments(tmp_path / folder, save_steps=2, **SETTINGS)
+        return Trainer(model, arguments, train_dataset=examples(), eval_dataset=examples()[:4])
+
+    start, backend = tiny_llama(num_hidden_layers=1), Traced()
+    eager, compiled, resumed = (copy.deepcopy(start) for _ in range(3))
+    compiled.compile(backend=backend)
+    theirs, ours = trainer(eager, "eager"), trainer(compiled, "coda")
+    assert ours.train().training_loss == pytest.approx(theirs.train().training_loss, rel=1e-5)
+    assert backend.fused == llama_counts(1)
+    assert_same_updates(start, compiled, eager)
+    assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], rel=1e-4)
+
+    loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path / "coda" / "checkpoint-3", output_loading_info=True)
+    assert not any(report.values())
+    assert_same_updates(start, loaded, eager)
+    resumed.compile(backend=backend)
+    trainer(resumed, "resumed").train(resume_from_checkpoint=str(tmp_path / "coda" / "checkpoint-2"))
+    assert_same_updates(start, resumed, eager)
+
+
+def test_the_sft_trainer(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    def trained(model):
+        words = Tokenizer(models.WordLevel({str(i): i for i in range(96)}, unk_token="0"))
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="2")
+        data = datasets.Dataset.from_list([{"input_ids": example["input_ids"]} for example in examples()])
+        arguments = trl.SFTConfig(tmp_path, bf16=False, save_strategy="no", **SETTINGS)
+        return trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer).train().training_loss
+
+    start, backend = tiny_llama(num_hidden_layers=1), Traced()
+    eager, compiled = copy.deepcopy(start), copy.deepcopy(start)
+    compiled.compile(backend=backend)
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        assert trained(compiled) == pytest.approx(trained(eager), rel=1e-5)
+    assert_same_updates(start, compiled, eager)
+    assert backend.fused.items() >= {"residual": 2, "gated": 1, "rope": 1}.items()
+    assert backend.fused["rmsnorm"] >= 2

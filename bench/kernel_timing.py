@@ -12,7 +12,9 @@ from coda_inductor.lowering.op import Kernel
 Name = TypeVar("Name", bound=Hashable)
 Call = Callable[[], object]
 
-_HOST_BOUND_MS = 0.2
+_SUSTAINED_MS, _SHORT_MS = (100, 120), (2, 12)
+"""How long a burst settles, and how long it is timed."""
+_HOST_BOUND_MS = 0.12
 _GRAPHED_CALLS = 20
 
 
@@ -29,27 +31,36 @@ def error(got: Tensor, want: Tensor) -> float:
     return ((got - want).norm() / want.norm()).item()
 
 
-def interleaved(calls: dict[Name, Call], rounds: int, burst_ms: float) -> dict[Name, list[float]]:
+def interleaved(calls: dict[Name, Call], rounds: int) -> dict[Name, list[float]]:
     """Microseconds per call, in each round. A round runs a burst of each call, in shuffled order.
 
-    The card is limited by power, so it stays loaded throughout, after a first round that is not counted. Short calls
-    are replayed from CUDA graphs, so that the host's time stays out.
+    The card is limited by power, and takes a while to find the clock that a kernel can sustain. In short bursts every
+    kernel would run at the same clock, and one that wastes energy would look as good as one that does not. So a burst
+    settles before it is timed. Calls too short for the host to keep up are replayed from CUDA graphs, in short bursts.
     """
     for call in calls.values():
         call()
-    each = 1
+    each, lengths = 1, _SUSTAINED_MS
     if min(map(_milliseconds, calls.values())) < _HOST_BOUND_MS:
         pool = torch.cuda.graph_pool_handle()
-        calls, each = {name: _graphed(call, pool) for name, call in calls.items()}, _GRAPHED_CALLS
-    repeats = {name: max(1, round(burst_ms / _milliseconds(call))) for name, call in calls.items()}
+        calls = {name: _graphed(call, pool) for name, call in calls.items()}
+        each, lengths = _GRAPHED_CALLS, _SHORT_MS
+    repeats = {}
+    for name, call in calls.items():
+        once = _milliseconds(call)
+        repeats[name] = [max(1, round(length / once)) for length in lengths]
     events: dict[Name, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
     shuffler = random.Random(0)
-    for _ in range(rounds + 1):
+    first = next(iter(calls))
+    _burst(calls[first], 3 * repeats[first][0])  # the card has been idle
+    for _ in range(rounds):
         for name in shuffler.sample(list(calls), len(calls)):
-            events[name].append(_burst(calls[name], repeats[name]))
+            settling, timed = repeats[name]
+            _burst(calls[name], settling)
+            events[name].append(_burst(calls[name], timed))
     torch.cuda.synchronize()
     return {
-        name: [1e3 * start.elapsed_time(end) / repeats[name] / each for start, end in pairs[1:]]
+        name: [1e3 * start.elapsed_time(end) / repeats[name][1] / each for start, end in pairs]
         for name, pairs in events.items()
     }
 

@@ -66,7 +66,7 @@ def row(name: str, shape: programs.Shape, rounds: int) -> str:
         _check(f"{name}: QuACK", [peer.call()], [expected[peer.output]])
         calls["quack", i] = peer.call
     del expected
-    times = interleaved(calls | {("cublas", 0): partial(torch.mm, a, b)}, rounds, 20)
+    times = interleaved(calls | {("cublas", 0): partial(torch.mm, a, b)}, rounds)
     bare = statistics.median(times["cublas", 0])
     cells = [name, f"{a.shape[0]} x {b.shape[1]} x {a.shape[1]}", f"{bare:.0f}"]
     for column in COLUMNS:
@@ -89,7 +89,7 @@ def main() -> None:
         "--shapes", nargs="+", type=programs.shape, default=[programs.shape("1B"), programs.shape("8B")]
     )
     parser.add_argument("--programs", nargs="+", choices=programs.PROGRAMS, default=list(programs.PROGRAMS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "bench.kernels needs a CUDA GPU\n")

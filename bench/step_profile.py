@@ -16,7 +16,7 @@ _GROUPS = {
     "gemm": re.compile(r"nvjet|gemm|gemv|cublas|xmma|splitKreduce|aten::(add|b)?mm", re.IGNORECASE),
     "other": re.compile(""),
 }
-_NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::|std::|c10::|pytorch_flash::|kernel_cutlass_")
+_NOISE = re.compile(r"^void |\(anonymous namespace\)::|(at::native|std|c10|pytorch_flash)::|kernel_cutlass_|_Int32.*")
 _NAME_WIDTH = 84
 
 

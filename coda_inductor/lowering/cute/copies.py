@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int16, cute
+from cutlass import Int16, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from coda_inductor.epilogue.program import ITEMSIZE
@@ -20,6 +20,7 @@ class Box(NamedTuple):
     dtype: str
     direction: str
     """``load``, ``multicast`` or ``store``."""
+    streaming: bool = False
 
     @property
     def row_bytes(self) -> int:
@@ -63,10 +64,15 @@ class Copier(NamedTuple):
     def load(self, address: Any, row: Any, column: Any, barrier: Any) -> None:
         near, far = self._ends(address, row, column)
         both = {"mcast_mask": Int16(0b11)} if self.box.direction == "multicast" else {}
-        cute.copy(self.atom, far, near, tma_bar_ptr=dsl.barrier_at(barrier), **both)
+        cute.copy(self.atom, far, near, tma_bar_ptr=dsl.barrier_at(barrier), **both, **self._policy())
 
     def store(self, address: Any, row: Any, column: Any) -> None:
-        cute.copy(self.atom, *self._ends(address, row, column))
+        cute.copy(self.atom, *self._ends(address, row, column), **self._policy())
+
+    def _policy(self) -> dict[str, Any]:
+        if not self.box.streaming:
+            return {}
+        return {"cache_policy": dsl.ptx("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", [Int64])[0]}
 
     def _ends(self, address: Any, row: Any, column: Any) -> tuple[Any, Any]:
         box = self.box

@@ -21,10 +21,12 @@ def trace(layout: Layout, options: str) -> Any:
     program = layout.program
     boxes: dict[int, Box] = {}
 
-    @cute.kernel(preprocess=False)
-    def coda_gemm(sizes: list, buffers: list, atoms: list, coordinates: list) -> None:
+    def body(sizes: list, buffers: list, atoms: list, coordinates: list) -> None:
         copiers = {i: Copier(box, *ends) for (i, box), *ends in zip(boxes.items(), atoms, coordinates, strict=True)}
         _run(Context(layout, Arguments.split(program, sizes, buffers), copiers))
+
+    body.__name__ = _name(layout)
+    on_gpu = cute.kernel(preprocess=False)(body)
 
     @cute.jit(preprocess=False)
     def launch(sizes: list, buffers: list, stream: Any) -> None:
@@ -35,7 +37,7 @@ def trace(layout: Layout, options: str) -> Any:
             described.append(box.describe(arguments.addresses[i], rows, columns, arguments.strides[i]))
         down, across = arguments.clusters(layout)
         clusters = dsl.smallest(down * across, arguments.multiprocessors // layout.cluster)
-        coda_gemm(sizes, buffers, *map(list, zip(*described, strict=True))).launch(
+        on_gpu(sizes, buffers, *map(list, zip(*described, strict=True))).launch(
             grid=[clusters * layout.cluster, 1, 1],
             block=[_THREADS, 1, 1],
             cluster=[layout.cluster, 1, 1],
@@ -50,9 +52,17 @@ def trace(layout: Layout, options: str) -> Any:
     return cute.compile(launch, sizes, buffers, cute.runtime.make_fake_stream(), options=options)
 
 
+def _name(layout: Layout) -> str:
+    """For profiles: the tile, the schedule, and how many A and B operands, tile loads and outputs there are."""
+    program, schedule = layout.program, "pingpong" if layout.tiling.pingpong else "cooperative"
+    a, b, tiles = (sum(operand.role == role for operand in program.operands) for role in ("a", "b", "tile"))
+    outputs = sum(len(part.outputs) for part in program.parts)
+    return f"coda_gemm_{layout.rows}x{layout.tiling.width}_{schedule}_{a}a_{b}b_{tiles}in_{outputs}out"
+
+
 def _matrices(layout: Layout, arguments: Arguments) -> dict[int, tuple[Box, Any, Any]]:
     """Each buffer that bulk copies move: its box, and its rows and columns as it lies in memory."""
-    program, step = layout.program, layout.tiling.step
+    program, step, streaming = layout.program, layout.tiling.step, bool(layout.tiling.streaming)
     found = {}
 
     def multiplied(index: int, extent: Any, depth: Any) -> None:
@@ -68,11 +78,12 @@ def _matrices(layout: Layout, arguments: Arguments) -> dict[int, tuple[Box, Any,
                 multiplied(b, width, depth)
         for index in layout.loads(part):
             operand = program.operands[index]
-            columns = width if operand.width == part.width else operand.width
-            found[index] = (Box(WARP_ROWS, step, operand.dtype, "load"), arguments.rows, columns)
+            whole = operand.width == part.width  # and not a table, which many tiles read
+            box = Box(WARP_ROWS, step, operand.dtype, "load", streaming and whole)
+            found[index] = (box, arguments.rows, width if whole else operand.width)
         for output in part.outputs:
             if output.sink == "store":
-                found[buffer] = (Box(WARP_ROWS, step, output.dtype, "store"), arguments.rows, width)
+                found[buffer] = (Box(WARP_ROWS, step, output.dtype, "store", streaming), arguments.rows, width)
             buffer += 1
     return found
 

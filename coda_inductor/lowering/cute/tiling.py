@@ -37,6 +37,8 @@ class Tiling(NamedTuple):
     """How many steps' tile loads and stores can be under way."""
     group: int = 8
     """How many rows of clusters walk along N together, so that their A stays in the L2 cache."""
+    streaming: int = 0
+    """Whether the epilogue's tiles are the first to leave the L2 cache, which keeps A and B there for longer."""
 
     @staticmethod
     def of(plan: Plan) -> Tiling:

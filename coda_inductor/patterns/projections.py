@@ -1,6 +1,7 @@
 """Joins a norm, the linear layers that read it and their branches into launches."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from torch.fx import Node
 
@@ -53,17 +54,17 @@ def join(survey: Survey, branches: Sequence[Found[Branch]], norm: Found[Norm] | 
 
 
 def without_norm(survey: Survey, branches: Sequence[Found[Branch]], ledger: Ledger) -> list[Found[Projection]]:
-    """Launches for the branches that gain from one. Plain layers join a rotation's, as values join queries and keys."""
-    rotating = any(isinstance(branch.match, Rope) for branch in branches)
-    together = [branch for branch in branches if not isinstance(branch.match, Loss)]
-    if rotating:
-        try:
-            alone = [[branch] for branch in branches if branch not in together]
-            return [join(survey, launch) for launch in (together, *alone)]
-        except Refusal:
-            pass  # Smaller launches may be sound, and tell their own reasons if not.
-    projections = []
-    for launch in _smallest_launches(branches):
+    """Launches for the branches that gain from one. Rotations share theirs, with the plain layers (values) if sound."""
+    launches, projections = _smallest_launches(branches), []
+    rotating = [launch for launch in launches if any(isinstance(branch.match, Rope) for branch in launch)]
+    without_loss = [launch for launch in launches if not isinstance(launch[0].match, Loss)]
+    for together in (without_loss, rotating) if rotating else ():
+        members = {branch for launch in together for branch in launch}
+        with suppress(Refusal):  # Smaller launches may be sound, and tell their own reasons if not.
+            projections.append(join(survey, [branch for branch in branches if branch in members]))
+            launches = [launch for launch in launches if launch not in together]
+            break
+    for launch in launches:
         special = [branch.match for branch in launch if not isinstance(branch.match, Plain)]
         try:
             projections += [join(survey, launch)] if special else []

@@ -212,4 +212,4 @@ def table_computed_after_the_values_are_used(t):
     v = F.linear(normed, t.w).cumsum(1)
     with torch.no_grad():
         cos = t.cos * 2
-    return rotate(heads(F.linear(normed, t.wq)), cos, t.sin), v
+    return rotate(heads(F.linear(normed, t.wq)), cos, t.sin), rotate(heads(F.linear(normed, t.wk)), cos, t.sin), v

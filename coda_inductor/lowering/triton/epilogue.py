@@ -145,7 +145,11 @@ class Epilogue:
                 return f"{state} = absorb({state}, {self._padded(value, _number(-math.inf))})"
             case "column_sum":
                 sums = f"tl.sum(tl.where(in_rows, {value}, 0.0), 0)[None, :]"
-                return f"tl.store({name} + tile_m.to(tl.int64) * {width} + n, {sums}{', in_columns' * self.ragged})"
+                bands, mask = self.tiling.bands, ", in_columns" * self.ragged
+                return "; ".join(
+                    f"tl.store({name} + (tile_m.to(tl.int64) * {bands} + {band}) * {width} + n, {partial}{mask})"
+                    for band, partial in enumerate((sums, "0.0")[:bands])
+                )
 
     def _padded(self, value: str, neutral: str) -> str:
         return f"tl.where(in_columns, {value}, {neutral})" if self.ragged else value

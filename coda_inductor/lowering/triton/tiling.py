@@ -40,9 +40,12 @@ class Tiling(NamedTuple):
     persistent: int = 0
     """Whether one block on each SM walks over the tiles, so that a tile's loads overlap the epilogue before."""
     tf32: int = 0
+    bands: int = 1
+    """Two under dynamic shapes, the second all zeros: PyTorch compiles again where a size turns from one into more."""
 
     def plan(self) -> Plan:
-        return Plan("triton", self.rows, self.columns, 1, tuple(zip(self._fields[2:], self[2:], strict=True)))
+        options = tuple(zip(self._fields[2:], self[2:], strict=True))
+        return Plan("triton", self.rows, self.columns, self.bands, options)
 
     @staticmethod
     def of(plan: Plan) -> Tiling:
@@ -68,10 +71,11 @@ def choose(program: Program, rows: int | None, capability: int) -> Tiling:
     widest = _WIDEST_GEMM_TILE if program.a else _WIDEST_PASS_TILE
     if period > widest:
         raise Refusal(codes.PAIR_CROSSES_TILE, f"groups of {period} columns do not fit a tile of {widest}")
+    bands = 2 if rows is None else 1
     if not program.a:
-        return _pass(program, period)
+        return _pass(program, period)._replace(bands=bands)
     bucket = next((bucket for bucket in _ROW_BUCKETS if rows is not None and rows <= bucket), _ROW_BUCKETS[-1])
-    return _gemm(program, period, bucket, capability)
+    return _gemm(program, period, bucket, capability)._replace(bands=bands)
 
 
 def _pass(program: Program, period: int) -> Tiling:

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.fx import GraphModule
+from torch import SymFloat
+from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from coda_inductor.attention import rewrite as attention
 from coda_inductor.findings import Declined, Fused
+from coda_inductor.graphs import example
 from coda_inductor.lowering.choice import Target
 from coda_inductor.options import Options
 from coda_inductor.patterns.find import find
@@ -49,6 +52,7 @@ def transform(
     """`target` defaults to each site's own device. Raises `KernelUnavailable` if a forced family cannot run there."""
     result, trials = Transformed(), Trials(target or options.kernels)
     for path, body, callers in list(_bodies(module, "", (), set())):
+        _read_floats_first(body.graph)
         found = find(body.graph, options.disable)
         result.declined += found.declined
         if opaque := [caller for caller in callers if caller not in _TRANSPARENT]:
@@ -69,6 +73,18 @@ def transform(
         result.declined += [finding for finding in masks if isinstance(finding, Declined)]
     result.targets = trials.targets
     return result
+
+
+def _read_floats_first(graph: Graph) -> None:
+    """Under ``dynamic=True`` a Python float arrives in a tensor, and is read just before its first use.
+
+    That is too late for a norm's eps, which the GEMM before the norm needs.
+    """
+    arguments = graph.find_nodes(op="placeholder")
+    for node in graph.find_nodes(op="call_method", target="item"):
+        value, given = example(node), node.all_input_nodes[0].op == "placeholder"
+        if given and isinstance(value, SymFloat) and not has_free_unbacked_symbols(value):
+            arguments[-1].append(node)
 
 
 def _bodies(

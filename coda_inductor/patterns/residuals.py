@@ -55,8 +55,9 @@ def with_next_norm(survey: Survey, residual: Residual, norms: Mapping[Node, Norm
         return residual
     if not survey.is_final(residual.output):
         return residual
-    if norm.gain is not None:
-        exists = norm.gain.op == "placeholder" or survey.position[norm.gain] < survey.position[residual.linear.output]
-        if not exists or survey.memory.writers(norm.gain):
-            return residual
+    for operand in (norm.gain, norm.eps):
+        if isinstance(operand, Node):
+            exists = operand.op == "placeholder" or survey.position[operand] < survey.position[residual.linear.output]
+            if not exists or survey.memory.writers(operand):
+                return residual
     return replace(residual, next_norm=norm)

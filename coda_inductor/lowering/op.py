@@ -1,4 +1,4 @@
-"""``coda::launch``, the one custom op, through which every kernel runs.
+"""``coda::launch``, the custom op through which every generated kernel runs.
 
 The program and its plan travel as text, so a graph from a warm cache needs nothing that tracing registered.
 """

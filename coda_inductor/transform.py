@@ -52,7 +52,7 @@ def transform(
     """`target` defaults to each site's own device. Raises `KernelUnavailable` if a forced family cannot run there."""
     result, trials = Transformed(), Trials(target or options.kernels)
     for path, body, callers in list(_bodies(module, "", (), set())):
-        _read_floats_first(body.graph)
+        read_floats_first(body.graph)
         found = find(body.graph, options.disable)
         result.declined += found.declined
         if opaque := [caller for caller in callers if caller not in _TRANSPARENT]:
@@ -75,7 +75,7 @@ def transform(
     return result
 
 
-def _read_floats_first(graph: Graph) -> None:
+def read_floats_first(graph: Graph) -> None:
     """Under ``dynamic=True`` a Python float arrives in a tensor, and is read just before its first use.
 
     That is too late for a norm's eps, which the GEMM before the norm needs.

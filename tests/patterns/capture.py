@@ -4,6 +4,7 @@ import torch
 
 from coda_inductor.patterns.find import find
 from coda_inductor.patterns.matches import Loss, Map, Matches, Rope
+from coda_inductor.transform import read_floats_first
 
 
 def capture(function, *args, dynamic=False, disabled=frozenset(), **kwargs):
@@ -11,6 +12,7 @@ def capture(function, *args, dynamic=False, disabled=frozenset(), **kwargs):
     found = []
 
     def backend(module, _):
+        read_floats_first(module.graph)
         before = str(module.graph)
         bodies = (body for body in module.modules() if isinstance(body, torch.fx.GraphModule))
         found.extend(find(body.graph, disabled) for body in bodies)

@@ -85,10 +85,11 @@ class _Segment(NamedTuple):
 def spans(mask: Tensor) -> Tensor:
     """Each query's first key, last key and number of keys, stacked. Inductor fuses this with the mask's making."""
     keys = mask.shape[-1]
-    key = torch.arange(keys, dtype=torch.int32, device=mask.device)
+    # In int64: a symbolic size is one, and Inductor's Triton code does not compile with it in an int32 reduction.
+    key = torch.arange(keys, device=mask.device)
     first = torch.where(mask, key, keys).amin(-1)
     last = torch.where(mask, key, -1).amax(-1)
-    return torch.stack((first, last, mask.sum(-1, dtype=torch.int32)))
+    return torch.stack((first.int(), last.int(), mask.sum(-1, dtype=torch.int32)))
 
 
 def most_bounds(batch: int, queries: int) -> int:

@@ -6,6 +6,7 @@ without the pass fails or disagrees with it.
 """
 
 import argparse
+import contextlib
 import json
 import logging
 import multiprocessing
@@ -91,8 +92,9 @@ def _serve(pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    while True:
-        pipe.send(compare(pipe.recv()))
+    with contextlib.suppress(EOFError):  # the sweep is over
+        while True:
+            pipe.send(compare(pipe.recv()))
 
 
 class Worker:

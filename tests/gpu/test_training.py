@@ -9,9 +9,9 @@ import pytest
 import torch
 from support import batch, counting_batches, error, error_ratios, llama_counts, tiny_llama, train
 
-from coda_inductor.lowering import op
+from tests.gpu.rig import DEVICE, FAMILIES, gemm_launches
 
-FAMILIES = [pytest.param("cute", marks=pytest.mark.hopper), pytest.param("triton", marks=pytest.mark.gpu)]
+pytestmark = pytest.mark.gpu  # too slow to rehearse
 ROWS, LENGTH = 3, 200
 
 
@@ -19,14 +19,7 @@ ROWS, LENGTH = 3, 200
 def model():
     sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_key_value_heads": 2}
     # The loss's backward takes this vocabulary in three chunks, of which the last is ragged.
-    return tiny_llama(torch.bfloat16, vocab_size=16648, head_dim=64, initializer_range=0.02, **sizes).cuda()
-
-
-def gemm_launches():
-    counts = Counter()
-    for kernel in op.kernels.values():
-        counts[kernel.plan.family] += kernel.launches if kernel.program.a else 0
-    return counts
+    return tiny_llama(torch.bfloat16, vocab_size=16648, head_dim=64, initializer_range=0.02, **sizes).to(DEVICE)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -30,13 +30,13 @@ def kernel_times(bench: Bench, step: Step) -> list[dict[str, Any]]:
     for event in trace.events():
         if event.is_user_annotation or (gpu and event.device_type != DeviceType.CUDA):
             continue
-        key = next(group for group, pattern in _GROUPS.items() if pattern.search(event.name)), _short(event.name)
+        key = next(group for group, pattern in _GROUPS.items() if pattern.search(event.name)), short(event.name)
         times[key] += event.time_range.elapsed_us() if gpu else event.self_cpu_time_total
         calls[key] += 1
     return [{"group": key[0], "name": key[1], "ms": us / 1e3, "calls": calls[key]} for key, us in times.most_common()]
 
 
-def _short(name: str) -> str:
+def short(name: str) -> str:
     name = _NOISE.sub("", name)
     return (re.sub(r"_\d+$", "", name) if name.startswith("triton_") else name)[:_NAME_WIDTH]
 

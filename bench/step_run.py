@@ -1,70 +1,23 @@
 """One workload in one process: each contender's first step, the checks, and then the interleaved timing."""
 
-import fcntl
 import gc
 import sys
-import time
 import traceback
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._dynamo.callback import callback_handler
 from torch._dynamo.utils import counters
 
 from bench import step_profile
 from bench.contenders import CONTENDERS, launches
+from bench.turns import Turns, graph_count
 from bench.workloads import Workload
 from coda_inductor.measure import Bench, Outcome, Step, agreement
 
 Row = dict[str, Any]
-
-
-class Turns:
-    """Lets processes compile side by side, while one at a time runs on the GPU and none compiles during a timing."""
-
-    def __init__(self, directory: Path | None) -> None:
-        self.shared = directory is not None
-        self.waited = 0.0
-        self._files = {name: (directory / name).open("w") for name in ("gpu", "host")} if directory else {}
-        self._lock("host", fcntl.LOCK_SH)
-
-    def _lock(self, name: str, how: int) -> None:
-        if self.shared:
-            start = time.perf_counter()
-            fcntl.flock(self._files[name], how)
-            self.waited += time.perf_counter() - start
-
-    @contextmanager
-    def gpu(self, *, once_compiled: bool = False) -> Iterator[None]:
-        graphs = _graphs()
-
-        def take(*_: object) -> None:
-            if not once_compiled or _graphs() > graphs:
-                self._lock("gpu", fcntl.LOCK_EX)
-
-        take()
-        callback_handler.register_end_callback(take)
-        try:
-            yield
-        finally:
-            callback_handler.remove_end_callback(take)
-            if self.shared:
-                gc.collect()
-                torch.cuda.empty_cache()
-            self._lock("gpu", fcntl.LOCK_UN)
-
-    @contextmanager
-    def machine(self) -> Iterator[None]:
-        self._lock("host", fcntl.LOCK_UN)
-        self._lock("host", fcntl.LOCK_EX)
-        with self.gpu():
-            yield
-        self._lock("host", fcntl.LOCK_UN)
 
 
 def configure(*, compile_backward_early: bool) -> None:
@@ -137,11 +90,11 @@ def run(
     notes = ["first steps shared the host with other processes"] if turns.shared else []
     if rounds:
         with turns.machine():
-            graphs, retries = _graphs(), _allocator_retries(device)
+            graphs, retries = graph_count(), _allocator_retries(device)
             for label, timing in bench.interleaved(steps, rounds, on_error=fail).items():
                 rows[label] |= {"median_ms": timing.median, "spread_ms": timing.spread} | asdict(timing)
-            if _graphs() > graphs:
-                notes.append(f"{_graphs() - graphs} graph(s) were compiled after the first steps")
+            if graph_count() > graphs:
+                notes.append(f"{graph_count() - graphs} graph(s) were compiled after the first steps")
             if retried := _allocator_retries(device) - retries:
                 notes.append(f"the allocator emptied its cache {retried} time(s): time fewer contenders together")
             for label in (label for label in steps if profile and "median_ms" in rows[label]):
@@ -150,10 +103,6 @@ def run(
                 except Exception as error:
                     fail(label, error)
     return {"description": workload.describe(), "notes": notes, "contenders": rows}
-
-
-def _graphs() -> int:
-    return counters["stats"]["unique_graphs"]
 
 
 def _allocator_retries(device: torch.device) -> int:

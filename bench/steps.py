@@ -21,6 +21,7 @@ import torch
 
 from bench import step_run, step_table
 from bench.contenders import CONTENDERS
+from bench.turns import VARIABLE, Turns
 from bench.workloads import QUICK_WORKLOADS, WORKLOADS, Workload
 
 Job = tuple[str, list[str]]
@@ -75,7 +76,7 @@ def _failure(job: Job, args: argparse.Namespace, problem: str) -> dict[str, Any]
 def _here(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
     alone = args.worker == "alone"
     step_run.configure(compile_backward_early=not alone)
-    turns = step_run.Turns(args.json.parent if args.worker == "shared" else None)
+    turns = Turns()
     options = {"rounds": args.rounds, "profile": bool(args.profile), "dumps": None if alone else args.dumps}
     for name, contenders in args.selected.items():
         try:
@@ -108,6 +109,7 @@ def _in_processes(
     with tempfile.TemporaryDirectory() as directory:
         common = ["--worker", worker, "--rounds", rounds, "--device", args.device, "--dumps", args.dumps.resolve()]
         common += ["--profile", args.profile, "--layers", args.layers or 0]
+        environment = environment | ({VARIABLE: os.environ.get(VARIABLE, directory)} if worker == "shared" else {})
         running = []
         for index, (name, contenders) in enumerate(jobs):
             path = Path(directory, f"{index}.json")
@@ -133,7 +135,9 @@ def _in_parallel(jobs: list[Job], args: argparse.Namespace, rounds: int) -> Iter
         print("compiling at once:", *(f"{name}:{','.join(contenders)}" for name, contenders in batch), flush=True)
         # Each process would otherwise start a compiling worker, which imports PyTorch, for every core.
         threads = str(max(1, (os.cpu_count() or 1) // len(batch)))
-        environment = {"TORCHINDUCTOR_COMPILE_THREADS": threads, "OMP_NUM_THREADS": threads}
+        environment = {
+            name: os.environ.get(name, threads) for name in ("TORCHINDUCTOR_COMPILE_THREADS", "OMP_NUM_THREADS")
+        }
         yield from _in_processes(batch, args, "shared", rounds, environment)
 
 

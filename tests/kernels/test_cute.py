@@ -18,9 +18,9 @@ MANY_TILES = [
     cases.Case("norm-backward", lambda d: cases.norm_backward(d, 1480, (264, 72)), 9001),
 ]
 SCHEDULES = [
-    Tiling(128, 192, 1, 2, 1),
+    Tiling(128, 192, 1, 2, 1, prefetch=1),
     Tiling(192, 128, 1, 1, 2, load_slots=3, store_slots=1, group=3),
-    Tiling(64, 256, 0, 2, 1, step=16),
+    Tiling(64, 256, 0, 2, 1, step=16, prefetch=2),
     Tiling(64, 256, 0, 2, 1, load_slots=1, store_slots=1, streaming=1),
     Tiling(128, 128, 0, 1, 2),
     Tiling(64, 128, 1, 1, 1, step=64),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int16, Int64, cute
+from cutlass import Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from coda_inductor.epilogue.program import ITEMSIZE
@@ -68,6 +68,10 @@ class Copier(NamedTuple):
 
     def store(self, address: Any, row: Any, column: Any) -> None:
         cute.copy(self.atom, *self._ends(address, row, column), **self._policy())
+
+    def prefetch(self, row: Any, column: Any) -> None:
+        """Brings a box into the L2 cache."""
+        cute.prefetch(self.atom, self._ends(Int32(0), row, column)[1])
 
     def _policy(self) -> dict[str, Any]:
         if not self.box.streaming:

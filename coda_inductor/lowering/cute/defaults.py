@@ -23,6 +23,27 @@ _UNKNOWN_ROWS = 16384
 # For programs that no measured tiling takes: groups of 80 or 256 columns, narrow tables, many tiles.
 _FALLBACKS = (Tiling(128, 192, 1, 2), Tiling(128, 128, 1, 2), Tiling(128, 160, 1, 2), Tiling(64, 256, 1, 2))
 
+_WIDE, _TALL, _SHARED = Tiling(128, 192, 1, 2, 1), Tiling(192, 128, 1, 1, 2, group=12), Tiling(64, 256, 0, 2, 1)
+_LARGE = (
+    _WIDE,
+    _TALL,
+    _SHARED,
+    _WIDE._replace(prefetch=1),
+    _WIDE._replace(prefetch=3, streaming=1),
+    _TALL._replace(prefetch=1),
+    _SHARED._replace(prefetch=2),
+    _SHARED._replace(prefetch=2, step=16),
+    Tiling(128, 192, 0, 1, 2, step=16, group=10, prefetch=1),
+)
+_SMALL = (
+    Tiling(128, 128, 1, 2, 1),
+    Tiling(64, 128, 0, 2, 1),
+    Tiling(64, 128, 1, 2, 1),
+    Tiling(64, 64, 0, 1, 2),
+    Tiling(64, 64, 1, 1, 2),
+)
+_SMALL_ROWS = 4096
+
 
 class Work(NamedTuple):
     """What a program's speed depends on."""
@@ -76,6 +97,14 @@ def _measured() -> list[tuple[Work, dict[Tiling, float]]]:
         )
         for entry in json.loads(TABLE.read_text())
     ]
+
+
+def candidates(program: Program, rows: int | None) -> list[Tiling]:
+    """The tilings that are worth timing. Without whole tiles to load, prefetching changes nothing."""
+    rows = rows or _UNKNOWN_ROWS
+    loads = any(program.operands[i].width == part.width for part in program.parts for i in Layout.loads(part))
+    tilings = (t if loads else t._replace(prefetch=0) for t in _LARGE + _SMALL * (rows <= _SMALL_ROWS))
+    return [tiling for tiling in dict.fromkeys(tilings) if Layout(program, tiling).refusal() is None]
 
 
 def ranked(work: Work) -> Iterator[Tiling]:

@@ -5,10 +5,11 @@ from typing import Any
 from cutlass import Float32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
+from coda_inductor.epilogue.program import Part
 from coda_inductor.lowering.cute import dsl
 from coda_inductor.lowering.cute.context import Context, divide
 from coda_inductor.lowering.cute.copies import Box
-from coda_inductor.lowering.cute.tiling import K_BYTES, MMA_ROWS, TILE_K, Layout
+from coda_inductor.lowering.cute.tiling import K_BYTES, MMA_ROWS, TILE_K, WARP_ROWS, Layout
 
 _MMA_K = 16
 
@@ -42,6 +43,7 @@ def produce(context: Context) -> None:
                     for j, b in enumerate(program.parts[part].b):
                         offset = layout.b_ring + (stage * context.tiling.width + j * layout.columns) * K_BYTES
                         _load(context, b[term], stage, offset, index, layout.columns, k)
+                    _prefetch(context, program.parts[part], tile.m, index, (turn + 1) * per_tile - 1 - (done + k))
                 done += k_tiles
 
         context.in_part(tile, load_part)
@@ -54,6 +56,22 @@ def _acquire(context: Context, count: Any) -> Any:
     lap, stage = divide(count, context.layout.stages)
     cute.arch.mbarrier_wait(dsl.barrier_at(context.empty(stage)), (lap & 1) ^ 1)
     return stage
+
+
+def _prefetch(context: Context, part: Part, m: Any, index: Any, left: Any) -> None:
+    """Spreads the epilogue's reads of memory over the last stages, of which `left` are still to be loaded.
+
+    An epilogue has few loads under way, so it would wait for memory again and again. The L2 cache answers sooner.
+    """
+    layout, tiling = context.layout, context.tiling
+    tiles = [i for i in layout.loads(part) if context.program.operands[i].width == part.width]
+    if not (tiling.prefetch and tiles):
+        return
+    band, between = divide(left, tiling.prefetch)
+    with dsl.when((band < layout.rows // WARP_ROWS) & (between == 0)):
+        for start in range(0, layout.columns, tiling.step):
+            for i in tiles:
+                context.copiers[i].prefetch(m * layout.rows + band * WARP_ROWS, index * layout.columns + start)
 
 
 def _load(context: Context, operand: int, stage: Any, offset: Any, index: Any, extent: int, k: Any) -> None:

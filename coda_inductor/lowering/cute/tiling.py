@@ -39,6 +39,8 @@ class Tiling(NamedTuple):
     """How many rows of clusters walk along N together, so that their A stays in the L2 cache."""
     streaming: int = 0
     """Whether the epilogue's tiles are the first to leave the L2 cache, which keeps A and B there for longer."""
+    prefetch: int = 0
+    """The stages between two bands of the epilogue's tiles that the mainloop brings into the L2 cache. 0 for none."""
 
     @staticmethod
     def of(plan: Plan) -> Tiling:

@@ -9,12 +9,15 @@ from coda_inductor import torch_private as private
 from coda_inductor.cache_key import cache_key
 from coda_inductor.debug import dump, snapshot
 from coda_inductor.debug.log import Log
+from coda_inductor.lowering.peepholes import apply as peepholes
+from coda_inductor.lowering.peepholes.launches import is_short
 from coda_inductor.options import Options, split
 from coda_inductor.reparam.checkpoints import save_block_outputs
 from coda_inductor.transform import CACHEABLE, Transformed, transform
 
 _CACHEABLE = "unsafe_marked_cacheable_functions"
 _JOINT_PASS = "joint_custom_post_pass"
+_LAST_PASS = "post_grad_custom_post_pass"
 
 
 class Backend:
@@ -67,6 +70,9 @@ def _settings_for(transformed: Transformed, options: Options, settings: dict[str
     if transformed.checkpointed:
         existing = private.inductor_setting(_JOINT_PASS, settings)
         needed[_JOINT_PASS] = private.with_graph_pass(existing, save_block_outputs, key)
+    if any(launch.plan and is_short(launch.program, launch.plan) for launch in transformed.launches):
+        existing = private.inductor_setting(_LAST_PASS, settings)
+        needed[_LAST_PASS] = private.with_graph_pass(existing, peepholes.apply, key)
     return needed
 
 

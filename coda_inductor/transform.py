@@ -14,6 +14,7 @@ from coda_inductor.attention import rewrite as attention
 from coda_inductor.findings import Declined, Fused
 from coda_inductor.graphs import example
 from coda_inductor.lowering.choice import Target
+from coda_inductor.lowering.run import Launch
 from coda_inductor.options import Options
 from coda_inductor.patterns.find import find
 from coda_inductor.patterns.matches import Matches
@@ -40,6 +41,11 @@ class Transformed:
     checkpointed: bool = False
     """Whether a region lies in a checkpointed body."""
     logits: list[Logits] = field(default_factory=list)
+
+    @property
+    def launches(self) -> list[Launch]:
+        records = (record for records in self.regions.values() for record in records)
+        return [launch for record in records for launch in record.forward + record.backward]
 
     def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """The rewritten graph may have more results than the original. This gives `compiled` the original's."""

@@ -11,7 +11,7 @@ name           attributes                  value at row ``m`` and column ``n``
 constant       number                      the number
 accumulator    j                           ``sum(a[i] @ b[j][i].T for i in ...)[m, n]``
 tile           operand                     ``operand[m, n % operand.width]``
-row            operand                     ``operand[m]``
+row            operand                     ``operand[m]``, or ``operand[:, m].sum()`` if its role is ``partials``
 column         operand                     ``operand[n]``
 index                                      ``n``
 round          dtype                       its argument, rounded to nearest even in that dtype
@@ -29,7 +29,7 @@ import json
 import math
 from typing import Any, Literal, NamedTuple
 
-Role = Literal["a", "b", "tile", "row", "column"]
+Role = Literal["a", "b", "tile", "row", "column", "partials"]
 Sink = Literal["store", "row_sum", "column_sum", "row_logsumexp"]
 
 ARITY: dict[str, int] = {
@@ -39,6 +39,7 @@ ARITY: dict[str, int] = {
 }
 LOADS = ("tile", "row", "column")
 ITEMSIZE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+_SHAPES = {"b": "N, {}", "row": "M", "column": "{}", "partials": "{}, M"}
 
 
 class Pairing(NamedTuple):
@@ -70,7 +71,7 @@ class Operand(NamedTuple):
     """An input. A, tiles: ``[M, width]``. B: ``[N, width]``. A row vector: ``[M]``. A column vector: ``[width]``.
 
     The last axis has stride 1, unless the operand is `transposed` (A and B only), when the first one has. The other
-    stride is free.
+    stride is free. Partials are a row vector that is yet to be summed: ``[width, M]``, contiguous.
     """
 
     role: Role
@@ -131,7 +132,7 @@ class Program(NamedTuple):
     def __str__(self) -> str:
         lines = []
         for i, operand in enumerate(self.operands):
-            shape = {"b": "N, {}", "row": "M", "column": "{}"}.get(operand.role, "M, {}").format(operand.width)
+            shape = _SHAPES.get(operand.role, "M, {}").format(operand.width)
             lines.append(f"{self._name(i)}: {operand.dtype}[{shape}]" + "  # transposed" * operand.transposed)
         for part in self.parts:
             lines.append(f"with part(N={part.width}):")

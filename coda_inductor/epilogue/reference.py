@@ -58,7 +58,8 @@ class _Reader:
                 repeats = self.part.width // self.program.operands[op.attrs[0]].width
                 return matrix if repeats == 1 else matrix.repeat(1, repeats)
             case "row":
-                return self._load(op.attrs[0])[:, None]
+                vector = self._load(op.attrs[0])
+                return (vector.sum(0) if self.program.operands[op.attrs[0]].role == "partials" else vector)[:, None]
             case "column":
                 return self._load(op.attrs[0])[None, :]
             case "index":

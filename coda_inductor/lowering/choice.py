@@ -13,13 +13,11 @@ import torch
 from coda_inductor.epilogue.program import Program
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import codes
-from coda_inductor.lowering.plan import Family, Plan
+from coda_inductor.lowering.plan import FEW_ROWS, Family, Plan
 
 KERNELS = ("auto", "cute", "triton", "reference")
 HOPPER = 90
 _AMPERE = 80
-_FEWEST_ROWS = 128
-"""With fewer, the tiles leave most multiprocessors idle, where cuBLAS splits K to fill them."""
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +59,7 @@ def choose(program: Program, rows: int | None, target: Target) -> Plan | None:
         raise Refusal(codes.DTYPE, f"the GEMM is in {dtype}")
     if capability < _AMPERE:
         raise Refusal(codes.SLOWER, f"the GPU is sm_{capability}, and the kernels are made for sm_80 and later")
-    if rows is not None and rows < _FEWEST_ROWS:
-        raise Refusal(codes.SLOWER, f"the GEMM has {rows} rows, and the kernels are made for {_FEWEST_ROWS} or more")
-    if capability == HOPPER and _cute_works():
+    if capability == HOPPER and (rows is None or rows > FEW_ROWS) and _cute_works():
         try:
             return family("cute").plan(program, rows, capability)
         except Refusal as refusal:

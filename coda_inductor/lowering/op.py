@@ -1,6 +1,7 @@
 """``coda::launch``, the custom op through which every generated kernel runs.
 
 The program and its plan travel as text, so a graph from a warm cache needs nothing that tracing registered.
+``coda::launch_into`` is the same, but fills outputs that it is given.
 """
 
 from collections.abc import Sequence
@@ -14,6 +15,10 @@ from coda_inductor.lowering.plan import Launcher, Plan
 
 _library = torch.library.Library("coda", "FRAGMENT")
 _library.define("launch(Tensor[] operands, str program, str plan) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
+_library.define(
+    "launch_into(Tensor[] operands, Tensor(a!)[] outputs, str program, str plan) -> ()",
+    tags=(torch.Tag.needs_exact_strides,),
+)
 
 
 class Kernel:
@@ -65,5 +70,11 @@ def _fake(operands: Sequence[Tensor], program: str, plan: str) -> list[Tensor]:
     return _kernel(program, plan).allocate(operands)
 
 
+def _launch_into(operands: Sequence[Tensor], outputs: Sequence[Tensor], program: str, plan: str) -> None:
+    _kernel(program, plan).fill(operands, outputs)
+
+
+_library.impl("launch_into", _launch_into, "CompositeExplicitAutograd")
+torch.library.register_fake("coda::launch_into", lambda operands, outputs, program, plan: None, lib=_library)
 _library.impl("launch", _launch, "CompositeExplicitAutograd")
 torch.library.register_fake("coda::launch", _fake, lib=_library)

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from coda_inductor.epilogue.program import Output, Part, Program
 
+FEW_ROWS = 64
+"""With at most this many, a GEMM's time is that of reading its B operands."""
+
 Launcher = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 """Takes the operands and the outputs, and fills the outputs on the current stream. There is at least one row."""
 

@@ -44,6 +44,38 @@ def test_plans_for_few_rows_agree_with_the_reference(name, rows, device):
     cases.check(program, operands, plan(program, rows, device))
 
 
+LONG = [
+    cases.Case("residual", lambda d: cases.residual(d, 40, 2120), 3),
+    cases.Case("rope", lambda d: cases.rope(d, Pairing(32, 64, 64), 1024, (2, 1), head_norm=True), 1),
+    cases.Case("gated", lambda d: cases.gated(d, 40, 1096), 21, layout="strided"),
+    cases.Case("norm-backward", lambda d: cases.norm_backward(d, 72, (1160, 40)), 70),
+]
+
+
+@on_each_device
+@pytest.mark.parametrize("case", LONG, ids=str)
+def test_blocks_that_split_k_agree_with_the_reference_and_repeat_bit_for_bit(case, device):
+    program, operands = case.build(device)
+    split = plan(program, min(case.rows, 64), device)
+    assert dict(split.options)["splits"] > 1
+    first, *others = (cases.check(program, operands, split) for _ in range(2 if device == "cpu" else 50))
+    torch.testing.assert_close(others, [first] * len(others), rtol=0, atol=0)
+
+
+@on_each_device
+@pytest.mark.parametrize("leftover", [0, -1, 1, 3, 2**63 - 1])
+def test_a_split_needs_no_cleared_memory(leftover, device, monkeypatch):
+    program, operands = LONG[0].build(device)
+    allocate = torch.Tensor.new_empty
+
+    def dirty(self, *sizes, **settings):
+        tensor = allocate(self, *sizes, **settings)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else leftover)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", dirty)
+    cases.check(program, operands, plan(program, 3, device))
+
+
 @on_each_device
 @pytest.mark.parametrize("name", ["rope-64", "norm-backward-fp32-stream"])
 def test_many_tiles_are_each_visited_and_repeat_bit_for_bit(name, device):

@@ -12,6 +12,8 @@ def check(program: Program) -> None:
     allowed = {"a": ("bfloat16", "float16"), "b": ("bfloat16", "float16"), "row": ("float32",)}
     stored = ("bfloat16", "float16", "float32")
     for operand in program.operands:
+        if operand.role == "partials":
+            raise Refusal(codes.PROGRAM, "a row vector is given as partial sums")
         if operand.dtype not in allowed.get(operand.role, stored):
             raise Refusal(codes.DTYPE, f"an operand ({operand.role}) is {operand.dtype}")
         if operand.role != "row" and operand.width % 8:

@@ -34,9 +34,9 @@ def build(program: Program, tiling: Tiling, aligned: Aligned, capability: int) -
     if device.INTERPRETED:
         raise RuntimeError("Triton cannot compile a kernel in a process that started with TRITON_INTERPRET=1")
     signature = Signature(program)
-    names = signature.names()
-    types = dict.fromkeys(names, "i64") | {"M": "i32"}
-    divisors = {}
+    names = signature.names(tiling)
+    types = dict.fromkeys(names, "i64") | {"M": "i32"} | signature.extras(tiling)
+    divisors = {"shares": VECTOR_BYTES} if tiling.splits > 1 else {}
     for buffer, is_aligned in zip(signature.buffers, aligned, strict=True):
         if tiling.tma and buffer.multiplied:
             types[buffer.name] = f"tensordesc<{_TYPES[buffer.dtype]}{buffer.block(tiling)}>"
@@ -48,8 +48,11 @@ def build(program: Program, tiling: Tiling, aligned: Aligned, capability: int) -
             divisors[f"{buffer.name}_stride"] = VECTOR_BYTES // ITEMSIZE[buffer.dtype]
     hints = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in divisors.items()}
     source = ASTSource(load(kernel.write(program, tiling)), types, attrs=hints)
+    options = {"num_warps": tiling.warps, "enable_fp_fusion": True, "launch_pdl": bool(tiling.overlap)}
+    if tiling.slots:  # Assertions are compiled only in this mode.
+        options |= {"debug": True, "sanitize_overflow": False}
     for stages in range(tiling.stages, 0, -1):
-        options = {"num_warps": tiling.warps, "num_stages": stages, "enable_fp_fusion": True}
+        options["num_stages"] = stages
         compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
         if compiled.metadata.shared <= shared_bytes(capability):
             break

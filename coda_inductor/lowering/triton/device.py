@@ -6,9 +6,11 @@ Triton's interpreter holds bf16 as integers, truncates when it casts to bf16 and
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
+from triton.language.extra import cuda, libdevice
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_TAG = tl.constexpr(0x5C0DA7E3B91F46)
+"""Marks a word as a count of arrivals. Its 55 bits are what keeps stray memory from passing for one."""
 
 # The interpreter runs plain functions as they are, and much faster than decorated ones.
 _function = (lambda function: function) if INTERPRETED else triton.jit
@@ -121,3 +123,93 @@ def absorb(peak: tl.tensor, total: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, 
     higher = tl.maximum(peak, tl.max(x, 1))
     base = shift(higher)
     return higher, total * tl.exp(peak - base) + tl.sum(tl.exp(x - base[:, None]), 1)
+
+
+@_function
+def await_predecessor() -> None:
+    """Nothing may be read or written before this, in a kernel that starts while the one before it still runs."""
+    if not INTERPRETED:
+        cuda.gdc_wait()
+
+
+@_function
+def release_successor() -> None:
+    if not INTERPRETED:
+        cuda.gdc_launch_dependents()
+
+
+@_function
+def prefetch(
+    b: tl.tensor,
+    stride: tl.tensor,
+    first: tl.tensor,
+    rows: tl.constexpr,
+    start: tl.tensor,
+    width: tl.constexpr,
+    lanes: tl.constexpr,
+    pieces: tl.constexpr,
+    piece: tl.constexpr,
+) -> None:
+    """Brings ``b[first : first + lanes, start : start + pieces * piece]`` of 16-bit `b` into the L2 cache."""
+    if not INTERPRETED:
+        thread = tl.arange(0, lanes * pieces)
+        row, column = first + thread // pieces, start + thread % pieces * piece
+        address = (b + row.to(tl.int64) * stride + column).to(tl.int64)
+        size = tl.where((row < rows) & (column + piece <= width) & (address % 16 == 0), 2 * piece, 0)
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; setp.ne.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;}",
+            "=r,l,r",
+            [address, size],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@_function
+def hand_in(shares: tl.tensor, share: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
+    """Stores the first `live` rows of one block's share of an accumulator."""
+    row, lane = tl.arange(0, x.shape[0])[:, None], tl.arange(0, x.shape[1])[None, :]
+    tl.store(shares + (share * x.shape[0] + row) * x.shape[1] + lane, x, row < live)
+
+
+@_function
+def is_last(word: tl.tensor, splits: tl.constexpr) -> tl.tensor:
+    """Counts this block among the `splits` of its tile, and tells whether all the others have handed in their shares.
+
+    No launch clears `word` beforehand: without the tag it counts as zero, and the last block takes the tag off again.
+    No block waits for another, so they can run in any order.
+    """
+    tl.debug_barrier()
+    expected, found, count = tl.full((), 1, tl.int64), tl.full((), 0, tl.int64), tl.full((), 0, tl.int64)
+    while found != expected:
+        expected = found
+        count = tl.where(found >> 8 == _TAG, found & 255, 0) + 1
+        found = tl.atomic_cas(word, expected, tl.where(count == splits, 0, count + _TAG * 256), sem="acq_rel")
+    tl.debug_barrier()
+    return count == splits
+
+
+@_function
+def collect(shares: tl.tensor, splits: tl.constexpr, like: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """The sum of the shares, read past the L1 cache."""
+    row, lane = tl.arange(0, like.shape[0])[:, None], tl.arange(0, like.shape[1])[None, :]
+    total = tl.full(like.shape, 0.0, tl.float32)
+    for share in tl.static_range(splits):
+        total += tl.load(
+            shares + (share * like.shape[0] + row) * like.shape[1] + lane, row < live, 0.0, cache_modifier=".cg"
+        )
+    return total
+
+
+@_function
+def store_in_slot(
+    start: tl.tensor, position: tl.tensor, slots: tl.tensor, stride: tl.tensor, x: tl.tensor, inside: tl.tensor
+) -> None:
+    """As ``index_put`` does, this counts a negative position from the end, and refuses one that is out of range."""
+    slot = tl.where(position < 0, position + slots, position)
+    exists = (slot >= 0) & (slot < slots)
+    if INTERPRETED:
+        assert exists, "index out of bounds"
+    tl.device_assert(exists, "index out of bounds")
+    tl.store(start + slot * stride, x, inside & exists)

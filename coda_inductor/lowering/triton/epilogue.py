@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from coda_inductor.epilogue.program import Op, Output, Pairing, Part
-from coda_inductor.lowering.triton.signature import Buffer
+from coda_inductor.epilogue.program import LOADS, Op, Output, Pairing, Part
+from coda_inductor.lowering.triton.signature import Buffer, Signature
 from coda_inductor.lowering.triton.tiling import Tiling
 
 _MAPS = {
@@ -31,17 +31,26 @@ _PER_ELEMENT = ("accumulator", "tile", "column", "index", "partner", "group_sum"
 class Epilogue:
     """Values keep the smallest shape that broadcasts to the strip, so work on a vector is done once."""
 
-    def __init__(self, part: Part, tiling: Tiling, operands: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
-        self.part, self.tiling, self.operands = part, tiling, operands
+    def __init__(self, part: Part, tiling: Tiling, signature: Signature, outputs: Sequence[Buffer]) -> None:
+        self.part, self.tiling, self.operands = part, tiling, signature.operands
+        self.slotted = [signature.outputs[i].name for i in tiling.slotted]
         self.outputs = list(zip(part.outputs, (buffer.name for buffer in outputs), strict=True))
         self.ragged = part.width % tiling.columns != 0 or tiling.columns != tiling.lanes
         self.inside = "in_rows & in_columns" if self.ragged else "in_rows"
 
+    def eager_loads(self) -> Iterator[str]:
+        """What goes before the mainloop, so that the loads' latency passes during it. The tile is one strip."""
+        if self.tiling.eager_loads:
+            yield from self._rows()
+            yield from self._columns(0)
+            yield from (f"loaded{i} = {self._load(op)}" for i, op in enumerate(self.part.ops) if op.name in LOADS)
+            yield from self._positions()
+
     def lines(self) -> Iterator[str]:
         rows, strip = self.tiling.rows, self.tiling.strip
-        yield f"m = tile_m * {rows} + tl.arange(0, {rows})"
-        yield "in_rows = (m < M)[:, None]"
-        yield "row = m.to(tl.int64)[:, None]"
+        if not self.tiling.eager_loads:
+            yield from self._rows()
+            yield from self._positions()
         varying = self._varying()
         yield from self._values([i for i in range(len(self.part.ops)) if i not in varying], 0)
         for output, name in self.outputs:
@@ -52,11 +61,8 @@ class Epilogue:
         for j in range(len(self.part.b)):
             yield from self._split(f"acc{j}", 0, self.tiling.lanes)
         for first in range(0, min(self.tiling.lanes, self.part.width), strip):
-            yield f"lane = tl.arange({first}, {first + strip})[None, :]"
-            yield f"n = tile_n * {self.tiling.columns} + lane"
-            if self.ragged:
-                spare = f" & (lane < {self.tiling.columns})" * (self.tiling.columns != self.tiling.lanes)
-                yield f"in_columns = (n < {self.part.width}){spare}"
+            if not self.tiling.eager_loads:
+                yield from self._columns(first)
             yield from self._values(sorted(varying), first)
             for output, name in self.outputs:
                 yield self._sink(output, name)
@@ -66,6 +72,21 @@ class Epilogue:
                 yield f"tl.store({pointer}, {name}_total, m < M)"
             elif output.sink == "row_logsumexp":
                 yield f"tl.store({pointer}, tl.log({name}_total) + shift({name}_peak), m < M)"
+
+    def _rows(self) -> Iterator[str]:
+        yield f"m = tile_m * {self.tiling.rows} + tl.arange(0, {self.tiling.rows})"
+        yield "in_rows = (m < M)[:, None]"
+        yield "row = m.to(tl.int64)[:, None]"
+
+    def _columns(self, first: int) -> Iterator[str]:
+        yield f"lane = tl.arange({first}, {first + self.tiling.strip})[None, :]"
+        yield f"n = tile_n * {self.tiling.columns} + lane"
+        if self.ragged:
+            spare = f" & (lane < {self.tiling.columns})" * (self.tiling.columns != self.tiling.lanes)
+            yield f"in_columns = (n < {self.part.width}){spare}"
+
+    def _positions(self) -> Iterator[str]:
+        return (f"{name}_at = tl.load({name}_position)" for _, name in self.outputs if name in self.slotted)
 
     def _varying(self) -> set[int]:
         """The values that differ from strip to strip. A table whose width divides the strip's does not."""
@@ -94,21 +115,20 @@ class Epilogue:
 
     def _values(self, positions: Sequence[int], first: int) -> Iterator[str]:
         for i in positions:
-            yield f"v{i} = {self._value(self.part.ops[i], first)}"
+            yield f"v{i} = {self._value(i, first)}"
 
-    def _value(self, op: Op, first: int) -> str:
+    def _value(self, position: int, first: int) -> str:
+        op = self.part.ops[position]
         args = [f"v{i}" for i in op.args]
         match op.name:
             case "constant":
                 return _constant(op.attrs[0])
             case "accumulator":
                 return self._lanes(f"acc{op.attrs[0]}", first, self.tiling.strip)
-            case "tile":
-                return f"widen(tl.load({self._tile(op)}))"
-            case "row":
-                return f"widen(tl.load({self.operands[op.attrs[0]].name} + m, m < M))[:, None]"
-            case "column":
-                return f"widen(tl.load({self.operands[op.attrs[0]].name} + n{', in_columns' * self.ragged}))"
+            case "tile" | "row" | "column":
+                loaded = f"widen({f'loaded{position}' if self.tiling.eager_loads else self._load(op)})"
+                summed = f"tl.sum({loaded}, 0)" if self.operands[op.attrs[0]].role == "partials" else loaded
+                return summed + "[:, None]" * (op.name == "row")
             case "index":
                 return "n.to(tl.float32)"
             case "round":
@@ -118,6 +138,18 @@ class Epilogue:
             case "group_sum":
                 return f"group_sum({self._whole(args[0])}, {op.attrs[0]})"
         return _MAPS[op.name].format(*args)
+
+    def _load(self, op: Op) -> str:
+        name, _, role, width, _ = self.operands[op.attrs[0]]
+        match role:
+            case "row":
+                return f"tl.load({name} + m, m < M)"
+            case "partials":
+                terms = f"tl.arange(0, {1 << (width - 1).bit_length()})[:, None]"
+                return f"tl.load({name} + {terms} * M + m[None, :], ({terms} < {width}) & (m < M)[None, :], 0.0)"
+            case "column":
+                return f"tl.load({name} + n{', in_columns' * self.ragged})"
+        return f"tl.load({self._tile(op)})"
 
     def _tile(self, op: Op) -> str:
         name, width = self.operands[op.attrs[0]].name, self.operands[op.attrs[0]].width
@@ -136,6 +168,11 @@ class Epilogue:
     def _sink(self, output: Output, name: str) -> str:
         value, width = self._whole(f"v{output.value}"), self.part.width
         match output.sink:
+            case "store" if name in self.slotted:
+                group = self.tiling.slot_width
+                start = f"{name} + row * {name}_row_stride + n // {group} * {name}_group_stride + n % {group}"
+                slot = f"{name}_at, {name}_slots, {name}_slot_stride"
+                return f"store_in_slot({start}, {slot}, narrow({value}, tl.{output.dtype}), {self.inside})"
             case "store":
                 return f"tl.store({name} + row * {width} + n, narrow({value}, tl.{output.dtype}), {self.inside})"
             case "row_sum":

@@ -34,7 +34,7 @@ def write(program: Program, tiling: Tiling) -> Source:
         "",
         "",
         '@triton.jit(do_not_specialize=["M"])',
-        f"def {name}({', '.join(signature.names())}):",
+        f"def {name}({', '.join(signature.names(tiling))}):",
     ]
     return Source(name, "\n".join([*header, body, ""]))
 
@@ -45,7 +45,9 @@ class _Writer:
 
     def lines(self) -> Iterator[str]:
         yield f"row_tiles = (M + {self.tiling.rows - 1}) // {self.tiling.rows}"
-        yield "first = tl.program_id(0)"
+        if self.tiling.splits > 1:
+            yield f"place, share = tl.program_id(0) // {self.tiling.splits}, tl.program_id(0) % {self.tiling.splits}"
+        yield "first = place" if self.tiling.splits > 1 else "first = tl.program_id(0)"
         outputs = iter(self.signature.outputs)
         for i, part in enumerate(self.program.parts):
             tiles = f"row_tiles * {self.tiling.column_tiles(part)}"
@@ -62,16 +64,59 @@ class _Writer:
                 yield f"first = {following}"
 
     def _tile(self, part: Part, outputs: list[Buffer]) -> Iterator[str]:
-        across = self.tiling.column_tiles(part)
-        if self.program.a:
-            yield f"tile_m, tile_n = locate(tile, row_tiles, {across})"
-            for j in range(len(part.b)):
-                yield f"acc{j} = tl.full(({self.tiling.rows}, {self.tiling.lanes}), 0.0, tl.float32)"
-            for i, a in enumerate(self.program.a):
-                yield from self._mainloop(part, a, [terms[i] for terms in part.b])
-        else:
+        tiling, across = self.tiling, self.tiling.column_tiles(part)
+        epilogue = Epilogue(part, tiling, self.signature, outputs)
+        if not self.program.a:
             yield f"tile_m, tile_n = tile // {across}, tile % {across}"
-        yield from Epilogue(part, self.tiling, self.signature.operands, outputs).lines()
+            yield from epilogue.lines()
+            return
+        yield f"tile_m, tile_n = locate(tile, row_tiles, {across})"
+        if tiling.overlap:
+            yield from self._prefetch(part)
+            yield "await_predecessor()"
+        if tiling.overlap == 1:
+            yield "release_successor()"
+        yield from epilogue.eager_loads()
+        for j in range(len(part.b)):
+            yield f"acc{j} = tl.full(({tiling.rows}, {tiling.lanes}), 0.0, tl.float32)"
+        for i, a in enumerate(self.program.a):
+            yield from self._mainloop(part, a, [terms[i] for terms in part.b])
+        if tiling.overlap == 2:
+            yield "release_successor()"
+        if tiling.splits == 1:
+            yield from epilogue.lines()
+            return
+        # Whichever block comes last sums the shares, in their own order, so the result is the same in every run.
+        starts = [
+            f"shares + (place.to(tl.int64) * {len(part.b)} + {j}) * {self._share_size}" for j in range(len(part.b))
+        ]
+        live = f"M - tile_m * {tiling.rows}"
+        yield from (f"hand_in({start}, share, acc{j}, {live})" for j, start in enumerate(starts))
+        yield f"if is_last(arrivals + place, {tiling.splits}):"
+        yield from _indented(
+            f"acc{j} = collect({start}, {tiling.splits}, acc{j}, {live})" for j, start in enumerate(starts)
+        )
+        yield from _indented(epilogue.lines())
+
+    @property
+    def _share_size(self) -> int:
+        return self.tiling.splits * self.tiling.rows * self.tiling.lanes
+
+    def _prefetch(self, part: Part) -> Iterator[str]:
+        """A prefetch is right even if the kernel before this one is still writing B, which a load would not be."""
+        tiling = self.tiling
+        for buffer in (self.signature.operands[terms[0]] for terms in part.b):
+            length = self._share(buffer) * tiling.depth
+            pieces = max(1, 32 * tiling.warps // tiling.lanes)
+            piece = min(tiling.ahead, length) // pieces // 8 * 8
+            if piece and not buffer.transposed:
+                start = f"share * {length}" if tiling.splits > 1 else "0"
+                place = f"tile_n * {tiling.columns}, {part.width}, {start}, {buffer.width}"
+                yield f"prefetch({buffer.name}, {buffer.name}_stride, {place}, {tiling.lanes}, {pieces}, {piece})"
+
+    def _share(self, buffer: Buffer) -> int:
+        """The whole steps along K that one block takes."""
+        return -(-(buffer.width // self.tiling.depth) // self.tiling.splits)
 
     def _mainloop(self, part: Part, a: int, bs: list[int]) -> Iterator[str]:
         left, rights = self.signature.operands[a], [self.signature.operands[b] for b in bs]
@@ -85,11 +130,14 @@ class _Writer:
             yield from self._pointers(buffer)
         # The ragged end of K is a step of its own, because a mask along K can break the loop's vector loads up.
         steps, rest = divmod(left.width, depth)
+        splits, share = self.tiling.splits, self._share(left)
         if steps:
-            yield f"for k in range({steps}):"
-            yield from _indented(self._step(left, [self._load(part, buffer, "k", 0) for buffer in buffers]))
+            bounds = steps if splits == 1 else f"share * {share}, tl.minimum((share + 1) * {share}, {steps})"
+            yield f"for k in range({bounds}):"
+            yield from _indented(self._step(left, [self._load(part, buffer, "k", "") for buffer in buffers]))
         if rest:
-            yield from self._step(left, [self._load(part, buffer, str(steps), rest) for buffer in buffers])
+            end = str(rest) if splits == 1 else f"(share == {splits - 1}) * {rest}"
+            yield from self._step(left, [self._load(part, buffer, str(steps), end) for buffer in buffers])
 
     def _step(self, left: Buffer, loads: list[str]) -> Iterator[str]:
         precision = "ieee" if left.dtype == "float32" and not self.tiling.tf32 else "tf32"
@@ -114,9 +162,9 @@ class _Writer:
         slow, fast = ("inner", "outer") if buffer.transposed else ("outer", "inner")
         yield f"{name}_start = {name} + {name}_{slow}.to(tl.int64) * {name}_stride + {name}_{fast}"
 
-    def _load(self, part: Part, buffer: Buffer, step: str, rest: int) -> str:
+    def _load(self, part: Part, buffer: Buffer, step: str, end: str) -> str:
         name = buffer.name
-        masks = [f"({name}_inner < {rest})"] if rest else []
+        masks = [f"({name}_inner < {end})"] if end else []
         if buffer.role == "a":
             masks.append(f"({name}_outer < M)")
         elif part.width % self.tiling.columns or self.tiling.columns != self.tiling.lanes:

@@ -21,7 +21,7 @@ class _Launcher:
         self.program, self.tiling, self.processors = program, tiling, processors
         self.signature = Signature(program)
         operands = list(enumerate(self.signature.operands))
-        self.row_operand = program.row_operand
+        self.row_operand, self.count, self.slotted = program.row_operand, len(operands), tiling.slotted
         self.column_tiles = sum(map(tiling.column_tiles, program.parts))
         self.free_axes = [(i, int(buffer.transposed)) for i, buffer in operands if buffer.strided]
         self.boxes = [(i, buffer.transposed, buffer.block(tiling)) for i, buffer in operands if buffer.multiplied]
@@ -46,7 +46,20 @@ class _Launcher:
 
     def grid(self, tiling: Tiling, rows: int) -> tuple[int, int, int]:
         tiles = -(-rows // tiling.rows) * self.column_tiles
-        return min(tiles, self.processors) if tiling.persistent else tiles, 1, 1
+        return min(tiles, self.processors) if tiling.persistent else tiles * tiling.splits, 1, 1
+
+    def extras(self, operands: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> list[Any]:
+        """The arguments after M. The slots' positions follow the program's own operands."""
+        tiling = self.tiling
+        found: list[Any] = []
+        for i, position in zip(self.slotted, operands[self.count :], strict=True):
+            axis, strides = tiling.slot_axis, outputs[i].stride()
+            found += (position, outputs[i].shape[axis], strides[axis], strides[0], strides[3 - axis])
+        if tiling.splits > 1:
+            tiles, like = -(-rows // tiling.rows) * self.column_tiles, operands[self.row_operand]
+            size = tiles * len(self.program.parts[0].b) * tiling.splits * tiling.rows * tiling.lanes
+            found += (like.new_empty(size, dtype=torch.float32), like.new_empty(tiles, dtype=torch.int64))
+        return found
 
 
 class Compiled(_Launcher):
@@ -63,13 +76,14 @@ class Compiled(_Launcher):
 
     def __call__(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         rows = operands[self.row_operand].shape[0]
-        arguments = [tensor.data_ptr() for tensor in (*operands, *outputs)]
+        arguments = [tensor.data_ptr() for tensor in (*operands[: self.count], *outputs)]
         arguments += [operands[i].stride(axis) for i, axis in self.free_axes]
         residues = [argument % VECTOR_BYTES for argument in arguments]
         tiling = self.describe(operands, arguments)
         key = (tiling.tma, *residues)
         compiled = self.by_residue.get(key) or self.by_residue.setdefault(key, self.compile(tiling, residues))
-        compiled[self.grid(tiling, rows)](*arguments, rows, stream=self.current_stream(self.device))
+        extras = self.extras(operands, outputs, rows)
+        compiled[self.grid(tiling, rows)](*arguments, rows, *extras, stream=self.current_stream(self.device))
 
     def compile(self, tiling: Tiling, residues: list[int]) -> CompiledKernel:
         buffers = self.signature.buffers
@@ -90,9 +104,11 @@ class Interpreted(_Launcher):
 
     def __call__(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         rows = operands[self.row_operand].shape[0]
-        arguments: list[Any] = [tensor.detach() for tensor in (*operands, *outputs)]
+        arguments: list[Any] = [tensor.detach() for tensor in (*operands[: self.count], *outputs)]
         arguments += [operands[i].stride(axis) for i, axis in self.free_axes]
         tiling = self.describe(arguments, arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about the arithmetic of masked lanes
-            compiler.load(self.sources[tiling])[self.grid(tiling, rows)](*arguments, rows)
+            compiler.load(self.sources[tiling])[self.grid(tiling, rows)](
+                *arguments, rows, *self.extras(operands, outputs, rows)
+            )

@@ -1,4 +1,7 @@
-"""A kernel's parameters: a pointer for each operand and output, each matrix operand's free stride, and M."""
+"""A kernel's parameters: a pointer for each operand and output, each matrix operand's free stride, and M.
+
+After those come each slotted output's position, length and strides, and the scratch memory of a split along K.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ class Buffer(NamedTuple):
     @property
     def per_row(self) -> bool:
         """Such a buffer is small, so its alignment is worth no kernel of its own."""
-        return self.role in ("row", "row_sum", "row_logsumexp")
+        return self.role in ("row", "partials", "row_sum", "row_logsumexp")
 
     def block(self, tiling: Tiling) -> list[int]:
         """The box that a descriptor of this A or B operand copies, in the order of memory."""
@@ -49,9 +52,17 @@ class Signature:
         self.outputs = [Buffer(f"out{i}", out.dtype, out.sink, part.width) for i, (part, out) in enumerate(outputs)]
         self.buffers = self.operands + self.outputs
 
-    def names(self) -> list[str]:
+    def names(self, tiling: Tiling) -> list[str]:
         strides = [f"{buffer.name}_stride" for buffer in self.operands if buffer.strided]
-        return [*(buffer.name for buffer in self.buffers), *strides, "M"]
+        return [*(buffer.name for buffer in self.buffers), *strides, "M", *self.extras(tiling)]
+
+    def extras(self, tiling: Tiling) -> dict[str, str]:
+        """The parameters after M, with their types."""
+        found = {}
+        for name in (self.outputs[i].name for i in tiling.slotted):
+            found[f"{name}_position"] = "*i64"
+            found |= {f"{name}_{size}": "i64" for size in ("slots", "slot_stride", "row_stride", "group_stride")}
+        return found | ({"shares": "*fp32", "arrivals": "*i64"} if tiling.splits > 1 else {})
 
     def aligned_if_contiguous(self) -> Aligned:
         heights = {b: part.width for part in self._program.parts for terms in part.b for b in terms}

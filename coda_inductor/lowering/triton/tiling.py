@@ -10,15 +10,19 @@ import torch
 from coda_inductor.epilogue.program import ITEMSIZE, Part, Program
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import codes
-from coda_inductor.lowering.plan import Plan
+from coda_inductor.lowering.plan import FEW_ROWS, Plan
 
 VECTOR_BYTES = 16
 
 _KIB = 1024
 _SHARED_BYTES = {70: 96 * _KIB, 75: 64 * _KIB, 80: 163 * _KIB, 87: 163 * _KIB, 90: 227 * _KIB, 100: 227 * _KIB}
-_ROW_BUCKETS = (16, 64, 512, 2048, 16384)
+_ROW_BUCKETS = (16, FEW_ROWS, 512, 2048, 16384)
 _BUSY_TILES = 96
 """With fewer tiles than this, a large GPU idles, and smaller tiles win."""
+_STREAMING_STAGE_BYTES = 24 * _KIB
+_MOST_SPLITS = 8
+_SHORTEST_SHARE = 512
+"""A shorter stretch of K takes less time than handing its sum to another block."""
 _WIDEST_GEMM_TILE = 256
 _WIDEST_PASS_TILE = 16384
 
@@ -42,6 +46,18 @@ class Tiling(NamedTuple):
     tf32: int = 0
     bands: int = 1
     """Two under dynamic shapes, the second all zeros: PyTorch compiles again where a size turns from one into more."""
+    splits: int = 1
+    """How many blocks share a tile, each with a stretch of K."""
+    eager_loads: int = 0
+    """Whether the epilogue's loads start before the mainloop."""
+    overlap: int = 0
+    """Whether the kernel may start while the one before it ends (sm_90 and later)."""
+    ahead: int = 0
+    """How far along K it then brings B into the L2 cache, while it waits."""
+    slots: int = 0
+    """A bit for each stored output that goes into one slot of a longer tensor: see ``peepholes/slots.py``."""
+    slot_axis: int = 0
+    slot_width: int = 0
 
     def plan(self) -> Plan:
         options = tuple(zip(self._fields[2:], self[2:], strict=True))
@@ -50,6 +66,10 @@ class Tiling(NamedTuple):
     @staticmethod
     def of(plan: Plan) -> Tiling:
         return Tiling(plan.rows, plan.columns, **dict(plan.options))
+
+    @property
+    def slotted(self) -> list[int]:
+        return [i for i in range(self.slots.bit_length()) if self.slots >> i & 1]
 
     def column_tiles(self, part: Part) -> int:
         return -(-part.width // self.columns)
@@ -75,7 +95,43 @@ def choose(program: Program, rows: int | None, capability: int) -> Tiling:
     if not program.a:
         return _pass(program, period)._replace(bands=bands)
     bucket = next((bucket for bucket in _ROW_BUCKETS if rows is not None and rows <= bucket), _ROW_BUCKETS[-1])
-    return _gemm(program, period, bucket, capability)._replace(bands=bands)
+    tiling = _gemm(program, period, bucket, capability)._replace(bands=bands)
+    return _streaming(program, tiling, period, capability) if bucket <= FEW_ROWS else tiling
+
+
+def _streaming(program: Program, tiling: Tiling, period: int, capability: int) -> Tiling:
+    """With few rows the time is that of reading B, so every multiprocessor needs many bytes of it under way."""
+    first = program.parts[0]
+    itemsize, accumulators = ITEMSIZE[program.operands[program.a[0]].dtype], len(first.b)
+    if itemsize != 2 or not _loads_are_vectors(program, itemsize):
+        return tiling
+    rows = tiling.rows
+    by_columns = any(program.operands[b].transposed for terms in first.b for b in terms)
+    lanes = max(64 if by_columns else 16, rows // _power_of_two(accumulators), _power_of_two(period))
+
+    def tiles() -> int:
+        return sum(-(-part.width // (lanes // period * period)) for part in program.parts)
+
+    while lanes < 64 and tiles() > 4 * _BUSY_TILES:
+        lanes *= 2
+    longest = max(program.operands[a].width for a in program.a)
+    depth = min(256, max(16, _power_of_two(longest)))
+    while depth > 32 and (rows + lanes * accumulators) * depth * itemsize > _STREAMING_STAGE_BYTES:
+        depth //= 2
+    splits = 1
+    while splits < _MOST_SPLITS and tiles() * splits < _BUSY_TILES and longest >= 2 * splits * _SHORTEST_SHARE:
+        splits *= 2
+    return tiling._replace(
+        columns=lanes // period * period,
+        lanes=lanes,
+        strip=lanes,
+        warps=4 if rows * lanes * accumulators <= 64 * 64 else 8,
+        depth=depth,
+        stages=min(5, shared_bytes(capability) // ((rows + lanes * accumulators) * depth * itemsize)),
+        splits=splits,
+        eager_loads=int(rows * lanes <= 64 * 64),
+        overlap=int(capability >= 90),
+    )
 
 
 def _pass(program: Program, period: int) -> Tiling:

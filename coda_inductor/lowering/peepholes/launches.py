@@ -1,0 +1,51 @@
+"""Reads and edits the calls of ``coda::launch`` in an ATen graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from coda_inductor.epilogue.program import Program
+from coda_inductor.lowering import op  # noqa: F401 (registers the ops)
+from coda_inductor.lowering.plan import FEW_ROWS, Plan
+
+LAUNCH = torch.ops.coda.launch.default
+
+
+class Call(NamedTuple):
+    node: Node
+    operands: list[Node]
+    program: Program
+    plan: Plan
+
+
+def is_short(program: Program, plan: Plan) -> bool:
+    """Whether another kernel's launch would cost much beside this one."""
+    return bool(program.a) and plan.family == "triton" and plan.rows <= FEW_ROWS
+
+
+def short_calls(graph: Graph) -> Iterator[Call]:
+    for node in graph.find_nodes(op="call_function", target=LAUNCH):
+        operands, program, plan = node.args
+        call = Call(node, list(operands), Program.loads(program), Plan.loads(plan))
+        if is_short(call.program, call.plan):
+            yield call
+
+
+def value(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def insert(graph: Graph, target: Callable[..., Any], *args: Any, example: Any, **kwargs: Any) -> Node:
+    node = graph.call_function(target, args, kwargs)
+    node.meta["val"] = example
+    return node
+
+
+def pin_strides(node: Node) -> None:
+    """Inductor lays an op's arguments out as they were when it was traced. These are new, so it is told."""
+    node.meta["eager_input_vals"] = (map_arg(node.args, value), {})

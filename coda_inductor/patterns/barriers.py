@@ -13,6 +13,7 @@ from coda_inductor.findings import Refusal
 from coda_inductor.graphs import example, source
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.effects import is_hook
+from coda_inductor.patterns.order import can_wait, early_readers
 from coda_inductor.patterns.spelling import describe
 from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import covers, dtype, is_tensor
@@ -33,6 +34,10 @@ class Region:
 
     def __or__(self, other: Region) -> Region:
         return Region.union([self, other])
+
+    def unshared(self) -> Region:
+        """For a region whose input is itself inside a larger one, so that its casts are too."""
+        return Region(self.nodes, self.inputs)
 
     @staticmethod
     def union(parts: Sequence[Region]) -> Region:
@@ -139,8 +144,7 @@ def outside_reader(node: Node, reader: Node) -> Refusal:
 def _check_order(survey: Survey, area: Region, inputs: list[Node], outputs: frozenset[Node]) -> None:
     """The call needs a place among the region's nodes, after its inputs and before the readers of its results."""
     last = inputs[-1]
-    place = min(survey.position[node] for node in area.nodes if survey.position[node] > survey.position[last])
-    for output in survey.ordered(outputs):
-        for reader in survey.readers[output]:
-            if reader not in area.nodes and survey.position[reader] < place:
-                raise Refusal(codes.ORDER, f"{at(reader)} reads a result before {at(last)} has made an operand")
+    place = min(node for node in area.nodes if node > last)
+    for reader in early_readers(outputs, place, lambda node: set(survey.readers[node]) - area.nodes):
+        if reader in inputs or not can_wait(reader, place):
+            raise Refusal(codes.ORDER, f"{at(reader)} reads a result before {at(last)} has made an operand")

@@ -24,6 +24,8 @@ def outputs(branch: Branch) -> list[Node]:
             return [branch.logits, *(reader.output for reader in branch.readers)]
         case Map(tail=Linear() as tail):
             return [tail.output]
+        case Rope():
+            return [result.node for result in branch.results]
     return [branch.output]
 
 

@@ -69,7 +69,7 @@ NORM_FORM = Code(
 )
 NORM_NO_LINEAR = Code(
     "norm-feeds-no-linear",
-    "No linear layer reads the norm's result, so there is no GEMM to move its row scale into.",
+    "No linear layer reads the norm's result, and it does not lie between one and its residual add or rotation.",
     "None, if the architecture puts the norm there. Otherwise let a linear layer read it directly.",
 )
 NORM_ROWS = Code(
@@ -85,7 +85,7 @@ NORM_SHARED = Code(
 ROPE_LAYOUT = Code(
     "rope-layout",
     "The rotation does not pair the leading columns of each head at one distance and leave the rest in place.",
-    "Store each head's rotated columns first, and q, k and v as whole blocks.",
+    "Store each head's rotated columns first.",
 )
 ROPE_TABLE = Code(
     "rope-table",
@@ -97,10 +97,10 @@ ROPE_TABLE_GRADIENT = Code(
     "A table of the rotation needs a gradient.",
     "Compute the tables under `torch.no_grad()`, unless they are learned.",
 )
-ROPE_NORM = Code(
-    "rope-after-wide-norm",
-    "A norm over all heads lies between the linear layer and the rotation, and no tile holds a whole row.",
-    "None. A norm over each head fuses.",
+ROPE_PATH = Code(
+    "rope-path",
+    "Between the linear layer and the rotation lies more than a view as heads and one norm of all those heads.",
+    "Split q, k and v off as whole blocks before viewing them as heads, and scale or clamp after the rotation.",
 )
 DROPOUT = Code(
     "active-dropout",
@@ -116,6 +116,11 @@ LOSS_OPTIONS = Code(
     "loss-options",
     "The loss has class weights, probabilities as targets, or the deprecated `size_average` or `reduce`.",
     "Use int64 class indices and `reduction`. Weight the result of `reduction='none'` instead.",
+)
+LOSS_NO_HEAD = Code(
+    "loss-without-head",
+    "The logits are an input of the graph that holds the loss, as after a graph break behind the head.",
+    "Compile head and loss together. `fullgraph=True` names the cause of a break.",
 )
 LOSS_PATH = Code(
     "loss-path",

@@ -14,7 +14,7 @@ from coda_inductor.patterns.ledger import Ledger
 from coda_inductor.patterns.linears import find_layers, rows_of
 from coda_inductor.patterns.loss import blocked_path
 from coda_inductor.patterns.maps import with_tail
-from coda_inductor.patterns.matches import Branch, Linear, Map, Matches, Norm, Projection, Residual
+from coda_inductor.patterns.matches import Branch, Linear, Map, Matches, Norm, Projection, Residual, Rope
 from coda_inductor.patterns.norms import find_norms
 from coda_inductor.patterns.projections import join, readers_of, without_norm
 from coda_inductor.patterns.residuals import find_residual, with_next_norm
@@ -27,6 +27,7 @@ def find(graph: Graph, disabled: frozenset[Kind] = frozenset()) -> Matches:
     search = _Search(Survey(graph), Ledger(disabled))
     projections = search.with_tails(search.projections())
     residuals = search.residuals(projections)
+    search.report_unused_norms(projections, residuals)
     search.report_blocked_losses()
     return Matches(tuple(found.match for found in projections), tuple(residuals), tuple(search.ledger.declined))
 
@@ -36,6 +37,8 @@ class _Search:
         self.survey, self.ledger = survey, ledger
         self.layers = find_layers(survey)
         self.norms = find_norms(survey, ledger)
+        self.norm_of = {norm.match.input: norm for norm in self.norms}
+        self.refused: dict[Norm, Refusal] = {}
 
     def projections(self) -> list[Found[Projection]]:
         survey = self.survey
@@ -43,7 +46,7 @@ class _Search:
         for layer in self.layers.by_product.values():
             linear = layer.match
             groups[rows_of(survey, linear), linear.dtype, survey.mode[linear.output]].append(layer)
-        finder = Branches(survey, {norm.match.input: norm for norm in self.norms}, self.ledger)
+        finder = Branches(survey, self.norm_of, self.ledger)
         branches = {key: finder.of(group) for key, group in groups.items()}
         group_of = {layer: key for key, group in groups.items() for layer in group}
 
@@ -57,8 +60,7 @@ class _Search:
                 reading = [branch for key in keys for branch in branches[key]]
                 projections.append(join(survey, reading, Found(norm.match, area)))
             except Refusal as refusal:
-                if not self._normalises_heads(norm.match):
-                    self.ledger.decline(norm.match.kind, norm.match.source, refusal)
+                self.refused[norm.match] = refusal
                 continue
             for key in keys:
                 del branches[key]
@@ -99,8 +101,10 @@ class _Search:
         for layer in reversed(self.layers.by_product.values()):
             if layer.match.output in claimed and layer.match not in tails:
                 continue
+            norm = self.norm_of.get(layer.match.output)
+            norm = norm if norm and norm.match in self.refused else None
             try:
-                found = find_residual(survey, layer)
+                found = (norm and find_residual(survey, layer, norm)) or find_residual(survey, layer)
                 if found and found.match.output not in residuals and found.match.output not in claimed:
                     area = found.region | tails.get(layer.match, Region())
                     check(survey, area, [found.match.output], layer.match.dtype)
@@ -108,6 +112,14 @@ class _Search:
             except Refusal as refusal:
                 self.ledger.decline("residual", layer.match.source, refusal)
         return [residuals[output] for output in survey.ordered(residuals)]
+
+    def report_unused_norms(self, projections: list[Found[Projection]], residuals: list[Residual]) -> None:
+        """Those that no linear layer could take, unless a sum or a rotation has."""
+        used = {residual.norm for residual in residuals}
+        used |= {b.wide_norm for found in projections for b in found.match.branches if isinstance(b, Rope)}
+        for norm, refusal in self.refused.items():
+            if norm not in used and not self._normalises_heads(norm):
+                self.ledger.decline(norm.kind, norm.source, refusal)
 
     def report_blocked_losses(self) -> None:
         for node in self.survey.named("cross_entropy"):

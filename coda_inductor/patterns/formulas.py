@@ -54,8 +54,9 @@ def _clamp_passes_gradient_at_bound() -> bool:
 
 def _gelu(input: Expr, approximate: str) -> Expr:
     if approximate == "tanh":
-        inner = math.sqrt(2 / math.pi) * (input + 0.044715 * (input * input * input))
-        return 0.5 * input * (1.0 + call("tanh", inner))
+        # (1 + tanh(u)) / 2 is sigmoid(2 * u), which costs an epilogue half as much.
+        scale = 2 * math.sqrt(2 / math.pi)
+        return input * call("sigmoid", input * (input * input * (0.044715 * scale) + scale))
     return 0.5 * input * (1.0 + call("erf", input * math.sqrt(0.5)))
 
 

@@ -42,6 +42,14 @@ class Heads:
     """The terms' columns are those after this norm."""
 
 
+def is_rotated(terms: Sum) -> bool:
+    return len(terms) == 2 and all(term.table for term in terms) and terms[0].column != terms[1].column
+
+
+def rotated(values: Mapping[Node, Heads]) -> list[Node]:
+    return [node for node, heads in values.items() if any(map(is_rotated, heads.grid.items))]
+
+
 def split_into_heads(survey: Survey, node: Node) -> Heads | None:
     """The value of `node`, if it is a view of ``[*rows, features]`` as ``[*rows, heads, ...]``."""
     if survey[node].name != "reshape":

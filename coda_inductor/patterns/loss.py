@@ -134,13 +134,24 @@ def _selection(survey: Survey, node: Node) -> Selection:
 
 
 def _logits_position(survey: Survey, path: list[Node], precision: torch.dtype, layouts: Mapping[Node, Layout]) -> int:
-    """The last node of `path` in the GEMM's dtype and shape through which all reads of the earlier ones pass."""
+    """The last node of `path` in the GEMM's dtype and shape through which all reads of the earlier ones pass.
+
+    If its only reader is an exact copy in a wider dtype, which the graph returns, it is that copy.
+    """
     best, open_reads = 0, set()
     for position, node in enumerate(path):
         open_reads.discard(node)
         if not open_reads and dtype(node) == precision and layouts[node] == layouts[path[0]]:
             best = position
         open_reads.update(survey.readers[node])
+    copy = survey.sole_reader(path[best])
+    if (
+        copy
+        and copy in path
+        and survey.is_lossless(copy)
+        and any(reader.op == "output" for reader in survey.readers[copy])
+    ):
+        return best + 1
     return best
 
 
@@ -208,7 +219,12 @@ def _cross_entropy(survey: Survey, node: Node, layout: Layout) -> CrossEntropy:
 
 
 def blocked_path(survey: Survey, loss: Node, heads: Mapping[Node, Any]) -> Refusal | None:
-    """Why a cross-entropy that no head reaches is not reached, if a head lies a few operations before it."""
+    """Why a cross-entropy that no head reaches is not reached, if a head or the graph's start lies close before it."""
+    logits = survey[loss].input
+    while survey[logits].name in ("reshape", "cast", "slice", "permute"):
+        logits = survey[logits].input
+    if logits.op == "placeholder":
+        return Refusal(codes.LOSS_NO_HEAD, f"the logits of {at(loss)} are an input of its graph")
     paths = [[survey[loss].input]]
     for _ in range(_PATH_LENGTH):
         for path in paths:

@@ -63,7 +63,7 @@ class Norm:
     shift: Node | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Factor:
     """For each rotated column j of a head, the factor ``signs[j] * table[..., columns[j]]``. It needs no gradient."""
 
@@ -88,21 +88,32 @@ class Plain:
 
 
 @dataclass(frozen=True, eq=False)
-class Rope:
-    """In each head of ``z = head_norm(linear)``: ``z[j] * own[j] + z[partner(j)] * cross[j]``.
+class HeadsResult:
+    """`node` is ``heads.permute(axes)``, for `heads` of the shape ``[*rows, heads, head_size]``."""
 
-    Past the pairing's span it is ``z[j]``.
+    node: Node
+    axes: tuple[int, ...]
+    rotated: bool = True
+    strides_matter: bool = True
+    """Whether a reader could tell how it lies in memory."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """In each head of ``z = norm(linear)``: ``z[j] * own[j] + z[partner(j)] * cross[j]``.
+
+    Past the pairing's span it is ``z[j]``. There is at most one norm, over each head or over all of them.
     """
 
     linear: Linear
     pairing: Pairing
     own: Factor
     cross: Factor
-    output: Node
-    axes: tuple[int, ...]
-    """`output` is ``result.view(*rows, heads, head_size).permute(axes)``."""
+    results: tuple[HeadsResult, ...]
+    """Several, and no norm, where one weight holds q, k and v, and they take turns head by head."""
     source: Source
     head_norm: Norm | None = None
+    wide_norm: Norm | None = None
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -149,7 +160,7 @@ class Loss:
 
     linear: Linear
     logits: Node
-    """The last value in the GEMM's dtype and shape. It is an output: it may be returned, or have other readers."""
+    """The last value in the GEMM's dtype and shape, or a wider copy that is returned. Anything may read it."""
     logits_formula: Formula | None
     """From the linear layer to `logits`: a scale or a soft cap."""
     scores_formula: Formula | None
@@ -183,13 +194,14 @@ class Projection:
 
 @dataclass(frozen=True, eq=False)
 class Residual:
-    """``residual + scale * linear``, all of one shape. `linear` may be a `Map`'s tail, and is in no branch."""
+    """``residual + scale * norm(linear)``, all of one shape. `linear` may be a `Map`'s tail, and is in no branch."""
 
     linear: Linear
     residual: Node
     output: Node
     source: Source
     scale: Scalar = 1.0
+    norm: Norm | None = None
     next_norm: Norm | None = None
     """The norm of a `Projection` that reads `output`, if its gain can be read here and nothing comes between."""
 

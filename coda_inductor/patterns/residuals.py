@@ -1,4 +1,4 @@
-"""A linear layer whose result is only added to a tensor of its shape."""
+"""A linear layer whose result, or the norm of it, is only added to a tensor of its shape."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,25 +15,27 @@ from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import dtype, same_shape, shape
 
 
-def find_residual(survey: Survey, layer: Found[Linear]) -> Found[Residual] | None:
-    """Raises a `Refusal` where the sum is there, behind dropout or beside another reader."""
+def find_residual(survey: Survey, layer: Found[Linear], norm: Found[Norm] | None = None) -> Found[Residual] | None:
+    """`norm` is one of the layer's result. Raises a `Refusal` for a sum behind dropout or beside another reader."""
     linear = layer.match
-    added = addend(survey, linear.output)
+    value = norm.match.output if norm else linear.output
+    added = addend(survey, value)
     if added is None:
-        _refuse_near_miss(survey, linear)
+        _refuse_near_miss(survey, linear, value)
         return None
     if not _is_stream(added.other, linear) or not same_shape(shape(added.sum), shape(linear.output)):
         return None
-    residual = Residual(linear, added.other, added.sum, source(added.sum), added.scale)
-    return Found(residual, layer.region | region(added.nodes, (added.other, added.scale)))
+    residual = Residual(linear, added.other, added.sum, source(added.sum), added.scale, norm.match if norm else None)
+    area = layer.region | region(added.nodes, (added.other, added.scale))
+    return Found(residual, area | norm.region.unshared() if norm else area)
 
 
 def _is_stream(node: Node, linear: Linear) -> bool:
     return dtype(node).is_floating_point and same_shape(shape(node), shape(linear.output))
 
 
-def _refuse_near_miss(survey: Survey, linear: Linear) -> None:
-    value = [linear.output, *scaled(survey, linear.output)][-1]
+def _refuse_near_miss(survey: Survey, linear: Linear, value: Node) -> None:
+    value = [value, *scaled(survey, value)][-1]
     dropout = survey.sole_reader(value)
     if dropout and survey[dropout].name == "dropout":
         value = [dropout, *scaled(survey, dropout)][-1]

@@ -9,9 +9,11 @@ from coda_inductor.epilogue.program import Pairing
 from coda_inductor.findings import Refusal
 from coda_inductor.graphs import source
 from coda_inductor.patterns import codes
-from coda_inductor.patterns.barriers import Found, Region, at, region
-from coda_inductor.patterns.heads import Heads, Interpreter, Sum, Term, split_into_heads
-from coda_inductor.patterns.matches import Factor, Linear, Norm, Rope
+from coda_inductor.patterns.barriers import Found, at, region
+from coda_inductor.patterns.heads import Heads, Interpreter, Sum, Term, is_rotated, rotated, split_into_heads
+from coda_inductor.patterns.matches import Factor, HeadsResult, Linear, Norm, Rope
+from coda_inductor.patterns.rope_path import blocked_rotation
+from coda_inductor.patterns.spelling import describe
 from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import dtype, shape
 
@@ -21,26 +23,35 @@ Norms = Mapping[Node, Found[Norm]]
 
 def find_rope(survey: Survey, layer: Found[Linear], norms: Norms) -> Found[Rope] | None:
     """The rotation of this layer's heads. Raises a `Refusal` for one that a `Rope` cannot describe."""
-    linear = layer.match
+    linear, wide = layer.match, None
     values, reached = _follow(survey, linear.output, norms)
-    rotated = _rotated(values)
-    if not rotated:
-        wide = norms.get(linear.output)
-        if wide and _rotated(_follow(survey, wide.match.output, norms)[0]):
-            raise Refusal(codes.ROPE_NORM, f"the norm at {wide.match.source} spans {shape(linear.output)[-1]} columns")
+    if not rotated(values) and (wide := norms.get(linear.output)):
+        values, reached = _follow(survey, wide.match.output, {})
+    if not rotated(values):
+        if refusal := blocked_rotation(survey, linear.output, norms, reached | set(wide.region.nodes if wide else ())):
+            raise refusal
         return None
-    output = next((node for node in rotated if _spans_a_head(linear.output, node, values[node])), None)
-    if output is None:
-        raise Refusal(codes.ROPE_LAYOUT, f"{at(rotated[-1])} rotates columns that never form a whole head again")
-    heads, site = values[output], source(output)
-    pairing, own, cross = _rotation(heads.grid.items, output)
+    turns = _turns(linear.output, values, several=wide is None)
+    if turns is None:
+        raise Refusal(
+            codes.ROPE_LAYOUT, f"{at(rotated(values)[-1])} rotates columns that never form a whole head again"
+        )
+    rotations = {
+        node: _rotation(_columns(values[node], i), node) for i, node in enumerate(turns) if node in rotated(values)
+    }
+    first, (pairing, own, cross) = next(iter(rotations.items()))
+    for node, rotation in rotations.items():
+        if rotation != rotations[first]:
+            raise Refusal(codes.ROPE_TABLE, f"{at(first)} and {at(node)} rotate heads of one weight differently")
 
-    output = _finished(survey, output, values, linear)
-    area = layer.region | region(survey.cone(output, reached), (own.table, cross.table))
-    if heads.norm:
-        area |= Region(heads.norm.region.nodes, heads.norm.region.inputs)
-    axes = (*heads.outer, len(heads.outer))
-    return Found(Rope(linear, pairing, own, cross, output, axes, site, heads.norm.match if heads.norm else None), area)
+    results = tuple(_result(survey, node, values, linear, node in rotations) for node in turns)
+    nodes = [node for result in results for node in survey.cone(result.node, reached)]
+    area = layer.region | region(nodes, (own.table, cross.table))
+    head_norm = values[first].norm
+    if norm := head_norm or wide:
+        area |= norm.region.unshared()
+    held = (found.match if found else None for found in (head_norm, wide))
+    return Found(Rope(linear, pairing, own, cross, results, source(first), *held), area)
 
 
 def _follow(survey: Survey, start: Node, norms: Norms) -> tuple[dict[Node, Heads], set[Node]]:
@@ -71,6 +82,47 @@ def _follow(survey: Survey, start: Node, norms: Norms) -> tuple[dict[Node, Heads
     return values, reached
 
 
+def _turns(features: Node, values: Mapping[Node, Heads], several: bool) -> list[Node] | None:
+    """The fewest nodes whose heads, taken in turns, are all of `features`: each rotated, or else as it was."""
+    for size in sorted({len(values[node].grid.items) for node in rotated(values)}, reverse=True):
+        turns: dict[int, Node] = {}
+        count = 0
+        for node in (*rotated(values), *values):
+            heads = values[node]
+            whole, rest = divmod(int(shape(features)[-1]), _count(node, heads) * size)
+            if heads.grid.shape != (size,) or rest or whole != (count or whole):
+                continue
+            turn, *others = {term.column // size for terms in heads.grid.items for term in terms}
+            if not others and (any(map(is_rotated, heads.grid.items)) or (count and _in_order(_columns(heads, turn)))):
+                count = whole
+                turns.setdefault(turn, node)
+        if len(turns) == count and (count == 1 or (count and several)):
+            return [turns[turn] for turn in range(count)]
+    return None
+
+
+def _columns(heads: Heads, turn: int) -> list[Sum]:
+    """The head's columns, counted from the start of its turn."""
+    start = turn * len(heads.grid.items)
+    return [tuple(term._replace(column=term.column - start) for term in terms) for terms in heads.grid.items]
+
+
+def _result(survey: Survey, node: Node, values: Mapping[Node, Heads], linear: Linear, rotates: bool) -> HeadsResult:
+    node = _finished(survey, node, values, linear) if rotates else node
+    outer = values[node].outer
+    return HeadsResult(node, (*outer, len(outer)), rotates, _strides_matter(survey, node))
+
+
+def _strides_matter(survey: Survey, node: Node) -> bool:
+    """Not if only attention reads it, whose result may follow its layout, but is made contiguous before any view."""
+    for reader in survey.readers[node]:
+        passes = survey[reader].name == "permute" or describe(reader) == "scaled_dot_product_attention"
+        ends = describe(reader) == "contiguous" or (passes and not _strides_matter(survey, reader))
+        if not ends or not survey.is_final(reader):
+            return True
+    return False
+
+
 def _finished(survey: Survey, output: Node, values: Mapping[Node, Heads], linear: Linear) -> Node:
     """Takes in the cast back to the GEMM's dtype, and the concatenation with an unrotated rest that is empty."""
     node = output
@@ -81,27 +133,22 @@ def _finished(survey: Survey, output: Node, values: Mapping[Node, Heads], linear
     return output
 
 
-def _is_rotated(terms: Sum) -> bool:
-    return len(terms) == 2 and all(term.table for term in terms) and terms[0].column != terms[1].column
+def _count(node: Node, heads: Heads) -> int:
+    return int(shape(node)[heads.outer.index(len(heads.outer) - 1)])
 
 
-def _rotated(values: Mapping[Node, Heads]) -> list[Node]:
-    return [node for node, heads in values.items() if any(map(_is_rotated, heads.grid.items))]
-
-
-def _spans_a_head(features: Node, node: Node, heads: Heads) -> bool:
-    """Whether `node` has as many elements as `features`, with one real axis for a head's."""
-    count = shape(node)[heads.outer.index(len(heads.outer) - 1)]
-    return len(heads.grid.shape) == 1 and int(count) * heads.grid.shape[0] == int(shape(features)[-1])
+def _in_order(columns: Sequence[Sum]) -> bool:
+    return all(terms == (Term(j),) for j, terms in enumerate(columns))
 
 
 def _is_whole_and_untouched(features: Node, node: Node, heads: Heads) -> bool:
-    in_order = all(terms == (Term(j),) for j, terms in enumerate(heads.grid.items))
-    return in_order and _spans_a_head(features, node, heads)
+    """Whether `node` has all of `features`, with one real axis for a head's."""
+    whole = len(heads.grid.shape) == 1 and _count(node, heads) * heads.grid.shape[0] == int(shape(features)[-1])
+    return whole and _in_order(heads.grid.items)
 
 
 def _rotation(columns: Sequence[Sum], output: Node) -> tuple[Pairing, Factor, Factor]:
-    span = sum(map(_is_rotated, columns))
+    span = sum(map(is_rotated, columns))
     if any(terms != (Term(j),) for j, terms in enumerate(columns) if j >= span):
         raise Refusal(codes.ROPE_LAYOUT, f"the {span} columns that {at(output)} rotates are not a head's first")
     own = [next((term for term in terms if term.column == j), terms[0]) for j, terms in enumerate(columns[:span])]

@@ -11,9 +11,12 @@ from torch import Tensor
 from coda_inductor.epilogue.derivative import gradients as derive
 from coda_inductor.epilogue.language import Expr, apply, call, column, group_sum, lift, partner, table, tile
 from coda_inductor.epilogue.program import Formula, Pairing
-from coda_inductor.reparam.linear import Slope
+from coda_inductor.lowering.choice import Target
+from coda_inductor.reparam.differentiable import Gradients
+from coda_inductor.reparam.linear import Slope, total
 from coda_inductor.reparam.operands import Linear, Norm, Preparation, precise, uniform
 from coda_inductor.reparam.ops import after
+from coda_inductor.reparam.result_norm import Measured
 
 Vectors = list[tuple[Tensor, Expr]]
 """Column vectors of a branch's own, each with the expression whose column sums are its gradient."""
@@ -69,6 +72,8 @@ class Rope(NamedTuple):
     own: Tensor
     cross: Tensor
     head_norm: Norm | None
+    rotating: tuple[bool, ...] = (True,)
+    """Where one weight holds several results, which take turns head by head: whether each is rotated."""
 
     @property
     def reads_z(self) -> bool:
@@ -95,6 +100,11 @@ class Rope(NamedTuple):
         product = z * dz if self.reads_z else None if y is None else tile(y) * tile(dy)
         return [Slope(self.linears[0], dz, product)], [(v, s) for (v, _), s in zip(vectors, shares, strict=True)]
 
+    def separated(self, y: Tensor) -> tuple[Tensor, ...]:
+        """The results that take turns in `y`, as views."""
+        count, size = len(self.rotating), self.pairing.period
+        return (y,) if count == 1 else y.unflatten(1, (y.shape[1] // (count * size), count, size)).unbind(2)
+
     def _rotated(self, z: Expr) -> tuple[Expr, Vectors]:
         vectors: Vectors = []
         if (norm := self.head_norm) is not None:
@@ -106,7 +116,40 @@ class Rope(NamedTuple):
                 if vector is not None:
                     vectors.append((vector, column(vector)))
                     z = call(name, z, vectors[-1][1])
-        return z * table(self.own) + partner(z, self.pairing) * table(self.cross), vectors
+        rotated = z * table(self.own) + partner(z, self.pairing) * table(self.cross)
+        return rotated if all(self.rotating) else call("where", self._is_rotating(), rotated, z), vectors
+
+    def _is_rotating(self) -> Expr:
+        weight = self.linears[0].weight
+        turn = torch.arange(weight.shape[0], device=weight.device) // self.pairing.period % len(self.rotating)
+        chosen = total([turn == i for i, rotates in enumerate(self.rotating) if rotates])
+        return call("lt", 0.0, column(chosen.to(torch.float32)))
+
+
+class NormedRope(NamedTuple):
+    """A rotation behind a norm over all heads. It waits for the row's scale, so it runs in the norm's pass."""
+
+    rope: Rope
+    norm: Norm
+
+    @property
+    def linears(self) -> tuple[Linear]:
+        return self.rope.linears
+
+    @property
+    def reads_z(self) -> bool:
+        return True
+
+    def prepared(self, prepare: Preparation) -> NormedRope:
+        return NormedRope(self.rope.prepared(prepare), prepare.norm(self.norm))
+
+    def finished(self, measured: Measured) -> Expr:
+        return self.rope.result([measured.normalised(self.norm)])
+
+    def slope(self, target: Target, gradients: Gradients, dy: Tensor, measured: Measured) -> Slope:
+        (unrotated,), _ = self.rope.slopes(dy, None, ())
+        dz = measured.backward(target, self.norm, unrotated.dz, gradients)
+        return Slope(self.linears[0], dz, tile(measured.z) * dz)
 
 
 class Table(NamedTuple):
@@ -138,4 +181,4 @@ class Table(NamedTuple):
         return after(source.expand(*self.rows, self.head_size).reshape(-1, self.head_size), ())
 
 
-Branch = Plain | Map | Rope
+Branch = Plain | Map | Rope | NormedRope

@@ -7,7 +7,7 @@ import torch
 from coda_inductor.epilogue.program import Op, Pairing
 from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam import tree
-from coda_inductor.reparam.branches import Map, Plain, Rope, Table
+from coda_inductor.reparam.branches import Map, NormedRope, Plain, Rope, Table
 from coda_inductor.reparam.head import Head
 from coda_inductor.reparam.mlp import Mlp
 from coda_inductor.reparam.norm import Next
@@ -21,7 +21,7 @@ Region = Projection | Mlp | Residual | Head
 _TYPES = {
     kind.__name__: kind
     for kind in (
-        *(Projection, Mlp, Residual, Head, Table, Plain, Map, Rope, Join, Next, Reader, Readers),
+        *(Projection, Mlp, Residual, Head, Table, Plain, Map, Rope, NormedRope, Join, Next, Reader, Readers),
         *(Adapter, Hints, Input, Layout, Linear, Norm, Op, Pairing, Target),
     )
 }

@@ -7,11 +7,6 @@ HEADROOM = Code(
     "Delaying a norm's scale puts the unnormalised rows into the GEMM, and they can overflow fp16.",
     "Use bf16. The other kinds fuse in fp16 too.",
 )
-ORDER = Code(
-    "read-too-early",
-    "A result of the site is read before the site's last input is computed, so no one call can stand for it.",
-    "Compute the site's inputs (labels, tables, adapters) first.",
-)
 SIZE = Code(
     "unknown-size",
     "A size of the site depends on a tensor's values, or cannot be read from the site's inputs.",

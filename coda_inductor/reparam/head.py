@@ -13,7 +13,6 @@ from coda_inductor.epilogue.language import (
     apply,
     call,
     column_index,
-    lift,
     row,
     row_logsumexp,
     row_sum,
@@ -25,7 +24,7 @@ from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam import norm as norms
 from coda_inductor.reparam import tree
 from coda_inductor.reparam.differentiable import Forward, Gradients, differentiate
-from coda_inductor.reparam.formulas import evaluate, is_scale
+from coda_inductor.reparam.formulas import Scaling, as_scaling, evaluate
 from coda_inductor.reparam.launch import Results, launch
 from coda_inductor.reparam.linear import Backward, Slope, accumulate, project, reread, total, weight_gradient
 from coda_inductor.reparam.operands import Input, Layout, Linear, Preparation, Returned, precise
@@ -70,7 +69,7 @@ class Head(NamedTuple):
         logits = apply(self.logits_formula, [z.round(dtype)]) if self.logits_formula else z
         scores = self._scores(logits.round(dtype))
         results: Results = {"logits": store(logits, dtype)}
-        if self.logits_formula and not is_scale(self.logits_formula) and gradients.wants(self):
+        if self.logits_formula and not self._scaling and gradients.wants(self):
             results["z"] = store(z, dtype)
         if self.readers.need_logsumexp:
             results["logsumexp"] = row_logsumexp(scores)
@@ -92,7 +91,7 @@ class Head(NamedTuple):
         if not tree.tensors(upstream):
             return
         source, (weight, bias, adapter, dtype, *_) = self.source._replace(hints=saved[0]), self.linear
-        backward = Backward(target, source, gradients)
+        backward = Backward(target, source, gradients, late=bool(self._scaling and self._scaling.curve))
         spans = chunks(weight.shape[0])
         n = norms.normalised(source, dtype) if gradients.wants(weight) else None
         d_weight = weight.new_empty(weight.shape) if n is not None and len(spans) > 1 else None
@@ -124,6 +123,11 @@ class Head(NamedTuple):
             if gradients.wants(whole):
                 gradients.add(whole, torch.cat([piece for piece in pieces if piece is not None]))
 
+    @property
+    def _scaling(self) -> Scaling | None:
+        """The logits' formula, if its backward needs only the logits."""
+        return as_scaling(self.logits_formula, self.linear.dtype) if self.logits_formula else None
+
     def _scores(self, logits: Expr) -> Expr:
         return apply(self.scores_formula, [logits]) if self.scores_formula else logits
 
@@ -147,14 +151,13 @@ class Head(NamedTuple):
         if d.total is not None:
             shares.append(row(d.total))
         shares = derive(scores, total(shares), [logits])
-        dz, z = total([*shares, *([] if d_logits is None else [tile(d_logits[:, span])])]), logits
-        if self.logits_formula:
-            z = lift(0.0) if stored_z is None else tile(stored_z[:, span])
-            mapped = apply(self.logits_formula, [z])
-            (dz,) = derive(mapped, dz, [z])
-            if stored_z is None:  # a scale, which its derivative undoes
-                z = logits / derive(mapped, lift(1.0), [z])[0]
-        return Slope(piece, dz, z * dz)
+        dy = total([*shares, *([] if d_logits is None else [tile(d_logits[:, span])])])
+        if self.logits_formula and not self._scaling:
+            z = tile(stored_z[:, span])
+            (dz,) = derive(apply(self.logits_formula, [z]), dy, [z])
+            return Slope(piece, dz, z * dz)
+        scaling = self._scaling or Scaling(1.0)
+        return Slope(piece, dy * scaling.slope(logits), None if scaling.curve else logits * dy)
 
 
 def _delayed(d_rows: Statistics, earlier: list[Tensor | None]) -> Statistics:

@@ -192,11 +192,9 @@ class Backward:
             target, dn = self.target, accumulate(terms, [carried])
             s, t = total(self._sums["s"]), total(self._sums["t"])
         else:
-            stored = self._sum(terms, [carried], terms[0][0].dtype)
-            target, dn = INDUCTOR, tile(stored)
-            scaled = precise(stored) if norm.gain is None else precise(stored) * norm.gain
-            unit = norms.normalised(self.source._replace(norm=norm._replace(gain=None, shift=None)), scaled.dtype)
-            s, t = (scaled * unit).sum(1), scaled.sum(1) if norm.centred else None
+            target, dn = INDUCTOR, tile(self._sum(terms, [carried], terms[0][0].dtype))
+            (sums,) = launch(target, norms.row_sums(self.source, dn))
+            s, t = sums["s"], sums.get("t")
         (results,) = launch(target, norms.gradient_results(self.source, dn, s, t, gradients, keep))
         for name, tensor in (("x", x), ("gain", norm.gain), ("shift", norm.shift)):
             gradients.add(tensor, results.get(name))

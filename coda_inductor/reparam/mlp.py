@@ -46,18 +46,20 @@ class Mlp(NamedTuple):
         source = norms.hinted(self.source, self.map.linears[0].dtype)
         ((activated, zs),) = evaluate(target, source, [self.map], [self._reads_z(gradients)])
         activated = activated.to(self.tail.dtype)
-        y, hints = self.join.forward(target, activated, self.tail) if self.join else (plain(activated, self.tail), None)
+        if self.join:
+            y, hints, measured = self.join.forward(target, activated, self.tail)
+        else:
+            y, hints, measured = plain(activated, self.tail), None, None
         passed = source.x if self.passed else None
-        return Forward(
-            (y, passed, hints), (y, passed), (norms.statistics(source), zs), reread(source, gradients, self.map)
-        )
+        saved = (norms.statistics(source), zs, measured)
+        return Forward((y, passed, hints), (y, passed), saved, reread(source, gradients, self.map))
 
     def backward(self, target: Target, gradients: Gradients, saved: Any, upstream: Any) -> None:
-        (hints, zs), (dy, d_passed, _) = saved, upstream
+        (hints, zs, measured), (dy, d_passed, _) = saved, upstream
         gradients.add(self.source.x, d_passed)
         if dy is None:
             return
-        dy = self.join.backward(gradients, dy, self.tail) if self.join else dy
+        dy = self.join.backward(gradients, dy, self.tail, measured) if self.join else dy
         small_gradients(gradients, self.tail, dy)
         if not self._reads_z(gradients):
             return

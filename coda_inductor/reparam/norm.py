@@ -82,29 +82,59 @@ def offset(norm: Norm | None, linear: Linear) -> Tensor | None:
     return image if linear.bias is None else image + linear.bias
 
 
+def unit(source: Input) -> Expr:
+    """``(x - mean) * r``"""
+    x, _, hints = source
+    assert hints is not None
+    return (tile(x) if hints.mean is None else tile(x) - row(hints.mean)) * row(hints.r)
+
+
+def affine(norm: Norm, value: Expr) -> Expr:
+    return _gained(norm, value) if norm.shift is None else _gained(norm, value) + column(norm.shift)
+
+
+def _gained(norm: Norm | None, value: Expr) -> Expr:
+    return value if norm is None or norm.gain is None else value * column(norm.gain)
+
+
+def row_sums(source: Input, dn: Expr) -> Results:
+    """`s` and, for a layernorm, `t`: each row's ``sum(dn * gain * unit)`` and ``sum(dn * gain)``."""
+    scaled = _gained(source.norm, dn)
+    return {"s": row_sum(scaled * unit(source))} | (
+        {"t": row_sum(scaled)} if source.norm and source.norm.centred else {}
+    )
+
+
+def input_slope(source: Input, dn: Expr, s: Tensor, t: Tensor | None) -> Expr:
+    """The gradient of the norm's input, given its `row_sums`."""
+    x, norm, hints = source
+    assert hints is not None
+    slope = _gained(norm, dn) - unit(source) * row(s / x.shape[1])
+    return (slope if t is None else slope - row(t / x.shape[1])) * row(hints.r)
+
+
+def vector_gradients(source: Input, dn: Expr, gradients: Gradients) -> Results:
+    """Those of the gain and the shift, if they are wanted."""
+    assert source.norm is not None
+    shares = (("gain", source.norm.gain, dn * unit(source)), ("shift", source.norm.shift, dn))
+    return {name: column_sum(share) for name, vector, share in shares if gradients.wants(vector)}
+
+
 def gradient_results(
     source: Input, dn: Expr, s: Tensor | None, t: Tensor | None, gradients: Gradients, keep: torch.dtype | None
 ) -> Results:
     """The norm's backward as an epilogue on `dn`. It adds the gradient that the input has been given so far.
 
-    `s` and `t` are each row's ``sum(dn * gain * unit)`` and ``sum(dn * gain)``, where ``unit = (x - mean) * r``.
-    The normalised rows are stored too if `keep` is a dtype.
+    `s` and `t` are the `row_sums`. The normalised rows are stored too if `keep` is a dtype.
     """
-    x, norm, hints = source
-    assert norm is not None and hints is not None
-    unit = (tile(x) if hints.mean is None else tile(x) - row(hints.mean)) * row(hints.r)
-    gain = 1.0 if norm.gain is None else column(norm.gain)
+    x, norm, _ = source
+    assert norm is not None
     results: Results = {}
     if gradients.wants(x):
         assert s is not None
-        slope = dn * gain - unit * row(s / x.shape[1])
-        dx = (slope if t is None else slope - row(t / x.shape[1])) * row(hints.r)
-        earlier = gradients.take(x)
+        dx, earlier = input_slope(source, dn, s, t), gradients.take(x)
         results["x"] = store(dx if earlier is None else dx + tile(earlier), x.dtype)
-    if gradients.wants(norm.gain):
-        results["gain"] = column_sum(dn * unit)
-    if gradients.wants(norm.shift):
-        results["shift"] = column_sum(dn)
+    results |= vector_gradients(source, dn, gradients)
     if keep is not None:
-        results["n"] = store(unit * gain if norm.shift is None else unit * gain + column(norm.shift), keep)
+        results["n"] = store(affine(norm, unit(source)), keep)
     return results

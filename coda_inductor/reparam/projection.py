@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from coda_inductor.epilogue.language import column_sum, store
+from coda_inductor.epilogue.language import Expr, column_sum, store
 from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam import norm as norms
-from coda_inductor.reparam.branches import Branch
+from coda_inductor.reparam import result_norm
+from coda_inductor.reparam.branches import Branch, NormedRope, Rope, Vectors
 from coda_inductor.reparam.differentiable import Forward, Gradients, differentiate
 from coda_inductor.reparam.launch import Results, launch
-from coda_inductor.reparam.linear import Backward, project, reread
+from coda_inductor.reparam.linear import Backward, Slope, project, reread
 from coda_inductor.reparam.operands import Input, Layout, Preparation, Returned
+from coda_inductor.reparam.result_norm import Measured
 
 
 class Projection(NamedTuple):
@@ -27,6 +29,7 @@ class Projection(NamedTuple):
     source: Input
     branches: tuple[Branch, ...]
     layouts: tuple[Layout, ...]
+    """One for each result of each branch."""
     passed: Layout | None
     """Given if the input is to be handed on."""
     late: bool
@@ -37,7 +40,9 @@ class Projection(NamedTuple):
         source = prepare.input(self.source, self.branches[0].linears[0].dtype)
         region = self._replace(source=source, branches=tuple(branch.prepared(prepare) for branch in self.branches))
         ys, passed = differentiate(target, region)
-        values = tuple(layout.restore(y) for layout, y in zip(self.layouts, ys, strict=True))
+        pairs = zip(self.branches, ys, strict=True)
+        results = [one for branch, y in pairs for one in (branch.separated(y) if isinstance(branch, Rope) else (y,))]
+        values = tuple(layout.restore(result) for layout, result in zip(self.layouts, results, strict=True))
         return Returned(values, self.passed and self.passed.restore(passed))
 
     def forward(self, target: Target, gradients: Gradients) -> Forward:
@@ -55,9 +60,15 @@ class Projection(NamedTuple):
         (hints, ys, zs), (dys, d_passed) = saved, upstream
         gradients.add(self.source.x, d_passed)
         backward = Backward(target, self.source._replace(hints=hints), gradients, late=self.late)
-        parts, vectors = [], []
+        parts: list[list[Slope]] = []
+        vectors: list[Vectors] = []
         for branch, dy, y, z in zip(self.branches, dys, ys, zs, strict=True):
-            if dy is not None and gradients.wants(self.source.x, self.source.norm, branch):
+            if dy is None or not gradients.wants(self.source.x, self.source.norm, branch):
+                continue
+            if isinstance(branch, NormedRope):
+                parts.append([branch.slope(target, gradients, dy, z)])
+                vectors.append([])
+            else:
                 slopes, shares = branch.slopes(dy, y, z)
                 parts.append(slopes)
                 vectors.append([(vector, share) for vector, share in shares if gradients.wants(vector)])
@@ -71,19 +82,30 @@ class Projection(NamedTuple):
 
 def evaluate(
     target: Target, source: Input, branches: Sequence[Branch], trained: Sequence[bool]
-) -> list[tuple[Tensor, tuple[Tensor, ...]]]:
+) -> list[tuple[Tensor, Any]]:
     """Each branch's result, and its linear layers' results if its backward will read them."""
     computed: dict[int, dict[Hashable, Tensor]] = {}
     for count in sorted({len(branch.linears) for branch in branches}):  # a launch's parts have equally many
         chosen = {i: branch for i, branch in enumerate(branches) if len(branch.linears) == count}
         projected = iter(project(source, [linear for branch in chosen.values() for linear in branch.linears]))
-        parts = []
-        for i, branch in chosen.items():
-            dtype = branch.linears[0].dtype
-            zs = [next(projected) for _ in branch.linears]
-            results: Results = {j: store(z, dtype) for j, z in enumerate(zs) if branch.reads_z and trained[i]}
-            # Rounded whether or not they are stored, so that training and inference agree.
-            results["y"] = store(branch.result([z.round(dtype) for z in zs] if branch.reads_z else zs), dtype)
-            parts.append(results)
+        parts = [_epilogue(branch, [next(projected) for _ in range(count)], trained[i]) for i, branch in chosen.items()]
         computed.update(zip(chosen, launch(target, *parts), strict=True))
-    return [(results.pop("y"), tuple(results.values())) for _, results in sorted(computed.items())]
+    waiting = {i: branch for i, branch in enumerate(branches) if isinstance(branch, NormedRope)}
+    measured = {i: Measured.of(computed[i], branch.norm) for i, branch in waiting.items()}
+    passes: list[Results] = [
+        {"y": store(branch.finished(measured[i]), branch.linears[0].dtype)} for i, branch in waiting.items()
+    ]
+    computed.update(zip(waiting, launch(target, *passes), strict=True))
+    return [
+        (results.pop("y"), measured[i] if i in measured and trained[i] else tuple(results.values()))
+        for i, results in sorted(computed.items())
+    ]
+
+
+def _epilogue(branch: Branch, zs: Sequence[Expr], trained: bool) -> Results:
+    dtype = branch.linears[0].dtype
+    if isinstance(branch, NormedRope):
+        return result_norm.results(zs[0], branch.norm, dtype)
+    results: Results = {j: store(z, dtype) for j, z in enumerate(zs) if branch.reads_z and trained}
+    # Rounded whether or not they are stored, so that training and inference agree.
+    return results | {"y": store(branch.result([z.round(dtype) for z in zs] if branch.reads_z else zs), dtype)}

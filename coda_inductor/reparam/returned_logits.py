@@ -169,6 +169,8 @@ class _Attach(torch.autograd.Function):
         operands = [saved.detach().requires_grad_(want) for saved, want in zip(ctx.saved_tensors, wanted, strict=True)]
         values = dict(zip(_places(ctx.recipe), operands, strict=True))
         with torch.enable_grad(), torch.autocast(d_logits.device.type, enabled=False):
-            logits = tree.replace(ctx.recipe, _Place, values.__getitem__).logits().view(d_logits.shape)
+            logits = (
+                tree.replace(ctx.recipe, _Place, values.__getitem__).logits().view(d_logits.shape).to(d_logits.dtype)
+            )
             found = iter(torch.autograd.grad(logits, [x for x in operands if x.requires_grad], d_logits))
         return None, None, *(next(found) if want else None for want in wanted)

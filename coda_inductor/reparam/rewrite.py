@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_inductor import torch_private as private
-from coda_inductor.findings import Declined, Fused, Kind, Refusal
+from coda_inductor.findings import Declined, Fused, Refusal
 from coda_inductor.graphs import example
 from coda_inductor.lowering.run import Launch
 from coda_inductor.patterns.matches import Matches
@@ -19,7 +20,8 @@ from coda_inductor.reparam import tree
 from coda_inductor.reparam.branches import Table
 from coda_inductor.reparam.call import coda_region, coda_table, encode
 from coda_inductor.reparam.head import Head
-from coda_inductor.reparam.operands import Hints, Input, Returned
+from coda_inductor.reparam.norm import Next
+from coda_inductor.reparam.operands import Hints, Input, Linear, Returned
 from coda_inductor.reparam.residual import Join
 from coda_inductor.reparam.returned_logits import Logits, export
 from coda_inductor.reparam.selection import additions, select
@@ -74,7 +76,7 @@ class _Rewriter:
         self.heads: list[tuple[Head, Node]] = []
         self._replaced: dict[Node, Node] = {}
         self._passed: dict[Node, Node] = {}
-        self._hints: dict[Node, tuple[Any, Hints]] = {}
+        self._hints: dict[Node, tuple[Next, Hints]] = {}
         self._tables: dict[str, Node] = {}
 
     def current(self, operands: Any) -> Any:
@@ -86,7 +88,7 @@ class _Rewriter:
         splice = Splice(self.current(site.input), region, site.outputs, self.numbers, self._passed.values())
         names = tuple(node.name for node in splice.inside)
         call = tree.replace(region, Table, lambda table: self._table(table, splice))
-        call = tree.replace(call, Input, self._hinted)
+        call = tree.replace(call, Input, lambda source: self._hinted(source, _first_dtype(region)))
         call = tree.replace(call, Join, lambda join: self._joined(join, region, splice))
         values = tuple(tree.leaves(trial.returned))
         node = splice.insert(coda_region, encode(splice.with_sizes(call)), encode(trial.target), value=values)
@@ -97,7 +99,7 @@ class _Rewriter:
             self._replaced[old] = new
         splice.finish(returned.values)
         self._remember(region, splice.start, returned)
-        sites = tuple(Fused(kind, source, _family(kind, trial)) for kind, source in site.kinds)
+        sites = tuple(_fused(site, trial))
         identity = inspect.getdoc(region) or ""
         return Record(
             node.name, type(region).__name__, sites, identity, names, trial.forward, trial.backward, trial.saved_bytes
@@ -107,7 +109,7 @@ class _Rewriter:
         result: Any = returned.values[0]
         passed: Any = returned.passed
         if returned.hints is not None:
-            self._hints[result] = (_identity(region.join.next.norm), returned.hints)
+            self._hints[result] = (region.join.next, returned.hints)
         if passed is not None:
             passed.meta["example_value"] = example(start)
             self._passed[start] = passed
@@ -117,9 +119,11 @@ class _Rewriter:
         if isinstance(region, Head):
             self.heads.append((region, result))
 
-    def _hinted(self, source: Any) -> Input:
-        norm, hints = self._hints.get(source.x, (None, None))
-        return source._replace(hints=hints) if source.norm and norm == _identity(source.norm) else source
+    def _hinted(self, source: Any, dtype: torch.dtype) -> Input:
+        """Hints serve any norm that differs from theirs only in its shift, before a GEMM of the same dtype."""
+        made_for, hints = self._hints.get(source.x, (None, None))
+        fits = source.norm and made_for == Next(source.norm._replace(shift=None), dtype)
+        return source._replace(hints=hints) if fits else source
 
     def _joined(self, join: Any, region: Any, splice: Splice) -> Join:
         if join.next and join.next.norm.centred and join.residual in self._hints:
@@ -140,13 +144,18 @@ class _Rewriter:
         return self._tables[key]
 
 
-def _identity(norm: Any) -> Any:
-    """All of a norm that its hints depend on."""
-    return norm._replace(shift=None)
+def _first_dtype(region: Any) -> torch.dtype:
+    """That of the GEMM which reads the region's input."""
+    linears: list[Linear] = []
+    tree.replace(region, Linear, linears.append)
+    return linears[0].dtype
 
 
-def _family(kind: Kind, trial: Trial) -> str:
-    """The family of a site's GEMMs. Where only some could have the CuTe kernels, that is the other one."""
-    launches = trial.forward[-1:] if kind == "residual" else trial.forward[:1] + trial.backward
-    families = {launch.family for launch in launches if launch.program.a and launch.plan}
-    return max(families, key=["cute", "triton"].index, default="reference")
+def _fused(site: Site, trial: Trial) -> Iterator[Fused]:
+    """Each kind with the family of its GEMMs. Where only some could have the CuTe kernels, that is the other one."""
+    launches = trial.forward[:1] + trial.backward
+    for kind, source in site.kinds:
+        if kind == "residual":  # The norm before the sum comes next, and has the same GEMM.
+            launches = tuple(launch for launch in trial.forward if launch.program.a)[-1:]
+        families = {launch.family for launch in launches if launch.program.a and launch.plan}
+        yield Fused(kind, source, max(families, key=["cute", "triton"].index, default="reference"))

@@ -65,7 +65,7 @@ class _Selection:
         try:
             self._accept(sites.of_residual(match, self._normed.get(match.next_norm)))
         except Refusal as refusal:
-            self.declined.append(Declined("residual", match.source, refusal.code, refusal.reason))
+            self.declined += [Declined(*site, refusal.code, refusal.reason) for site in sites.residual_kinds(match)]
 
     def projection(self, match: Projection) -> None:
         refusals: dict[tuple[str, Source], Refusal] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from coda_inductor.findings import Kind, Refusal, Source
 from coda_inductor.graphs import example
 from coda_inductor.patterns import matches
 from coda_inductor.reparam import codes
-from coda_inductor.reparam.branches import Branch, Map, Plain, Rope, Table
+from coda_inductor.reparam.branches import Branch, Map, NormedRope, Plain, Rope, Table
 from coda_inductor.reparam.call import Region
 from coda_inductor.reparam.head import Head
 from coda_inductor.reparam.mlp import Mlp
@@ -23,6 +23,7 @@ from coda_inductor.reparam.operands import Adapter, Input, Layout, Linear, Norm,
 from coda_inductor.reparam.projection import Projection
 from coda_inductor.reparam.readers import Reader, Readers
 from coda_inductor.reparam.residual import Join, Residual
+from coda_inductor.reparam.splice import storages
 
 _WIDE = 4
 """Results this many times as wide as the input cost more to read again than a pass after the backward's GEMM does."""
@@ -47,6 +48,11 @@ def kinds(projection: matches.Projection) -> list[tuple[Kind, Source]]:
     return found
 
 
+def residual_kinds(residual: matches.Residual) -> list[tuple[Kind, Source]]:
+    norm = residual.norm
+    return [("residual", residual.source), *([(norm.kind, norm.source)] if norm else [])]
+
+
 def kind_of(branch: matches.Rope | matches.Map | matches.Loss) -> Kind:
     return branch.kind if isinstance(branch, matches.Map) else "rope" if isinstance(branch, matches.Rope) else "loss"
 
@@ -54,7 +60,7 @@ def kind_of(branch: matches.Rope | matches.Map | matches.Loss) -> Kind:
 def of_residual(match: matches.Residual, following: matches.Projection | None) -> Site:
     """`following` is the projection whose norm will take hints from it."""
     region = Residual(_held(match.linear.input), _linear(match.linear), _join(match, following), layout(match.output))
-    return Site(region, match.linear.input, (match.output,), (("residual", match.source),))
+    return Site(region, match.linear.input, (match.output,), tuple(residual_kinds(match)))
 
 
 def of_projection(
@@ -70,7 +76,7 @@ def of_projection(
     if match.norm and linears[0].dtype == torch.float16:
         raise Refusal(codes.HEADROOM, "the GEMM after the norm is in float16")
     x = match.norm.input if match.norm else min(linear.input for linear in linears)
-    source = Input(_held(x), _norm(match.norm) if match.norm else None)
+    source = Input(_held(x), _optional_norm(match.norm))
     passed = layout(x) if hand_on else None
     found = kinds(match)
     region: Region
@@ -80,34 +86,34 @@ def of_projection(
             region = _head(source, loss)
         case [matches.Map(tail=matches.Linear() as tail) as branch]:
             outputs = (residual.output if residual else tail.output,)
-            found += [("residual", residual.source)] if residual else []
+            found += residual_kinds(residual) if residual else []
             mapped = Map(tuple(map(_linear, branch.linears)), branch.formula)
             join = _join(residual, following) if residual else None
             region = Mlp(source, mapped, _linear(tail), join, layout(outputs[0]), passed)
         case _:
-            outputs, branches, layouts = zip(*map(_branch, match.branches), strict=True)
-            late = _is_late(x, outputs, branches, returned)
-            region = Projection(source, branches, layouts, passed, late)
+            branches, results = zip(*map(_branch, match.branches), strict=True)
+            outputs, layouts = zip(*(item for own in results for item in own.items()), strict=True)
+            region = Projection(source, branches, layouts, passed, _is_late(x, results, branches, returned))
     return Site(region, x, outputs, tuple(found))
 
 
-def _is_late(x: Node, outputs: Sequence[Node], branches: Sequence[Branch], returned: Container[Any]) -> bool:
+def _is_late(x: Node, results: Sequence[Iterable[Node]], branches: Sequence[Branch], returned: Container[Any]) -> bool:
     """Eager's backward does not read a linear layer's result, so a caller may overwrite one that it is given."""
-    read = [output for output, branch in zip(outputs, branches, strict=True) if not branch.reads_z]
+    read = [output for own, branch in zip(results, branches, strict=True) if not branch.reads_z for output in own]
     if any(example(output).untyped_storage() in returned for output in read):
         return True
-    width = sum(_hint(example(output).shape[-1]) for output in outputs)
+    width = sum(_hint(example(output).shape[-1]) for own in results for output in own)
     return all(isinstance(branch, Plain) for branch in branches) and width > _WIDE * _hint(example(x).shape[-1])
 
 
-def layout(node: Node, axes: tuple[int, ...] | None = None) -> Layout:
-    """The layout of `node`'s value, which is a view's permutation by `axes`."""
+def layout(node: Node, axes: tuple[int, ...] | None = None, *, gaps: bool = False) -> Layout:
+    """The layout of `node`'s value, which is a view's permutation by `axes`. A view with `gaps` must be copied."""
     value = example(node)
     natural = tuple(range(value.dim())) if axes is None else inverse(axes)
     order = tuple(sorted(natural, key=lambda axis: -_hint(value.stride(axis))))
     matters = [axis for axis in natural if not (isinstance(value.shape[axis], int) and value.shape[axis] == 1)]
     same = not all(map(_hint, value.shape)) or [axis for axis in order if axis in matters] == matters
-    return Layout(tuple(value.shape[axis] for axis in natural), value.dtype, axes, None if same else order)
+    return Layout(tuple(value.shape[axis] for axis in natural), value.dtype, axes, None if same and not gaps else order)
 
 
 def _hint(size: Any) -> int:
@@ -131,30 +137,47 @@ def _norm(match: matches.Norm) -> Norm:
     return Norm(match.kind == "layernorm", _held(match.gain), _held(match.shift), match.eps, match.gain_offset)
 
 
+def _optional_norm(match: matches.Norm | None) -> Norm | None:
+    return None if match is None else _norm(match)
+
+
 def _join(match: matches.Residual, following: matches.Projection | None) -> Join:
-    join = Join(_held(match.residual), match.scale, example(match.output).dtype)
+    join = Join(_held(match.residual), match.scale, example(match.output).dtype, _optional_norm(match.norm))
     if following is None or following.norm is None:
         return join
     norm, dtype = _norm(following.norm)._replace(shift=None), following.branches[0].linears[0].dtype
     # A variance from fp32 sums is exact enough beside a 16-bit GEMM, but not beside one that is in fp32 itself.
-    return join if norm.centred and match.linear.dtype == torch.float32 else join._replace(next=Next(norm, dtype))
+    # Behind a norm no part of the mean is known beforehand, and Inductor's pass can take the statistics itself.
+    if norm.centred and (match.linear.dtype == torch.float32 or match.norm):
+        return join
+    return join._replace(next=Next(norm, dtype))
 
 
-def _branch(match: matches.Branch) -> tuple[Node, Branch, Layout]:
+def _branch(match: matches.Branch) -> tuple[Branch, dict[Node, Layout]]:
+    """The branch, and its results in order."""
     match match:
         case matches.Plain(linear):
-            return linear.output, Plain((_linear(linear),)), layout(linear.output)
+            return Plain((_linear(linear),)), {linear.output: layout(linear.output)}
         case matches.Map(linears, formula, output):
-            return output, Map(tuple(map(_linear, linears)), formula), layout(output)
-        case matches.Rope(linear, pairing, own, cross, output, axes):
-            held = layout(output, axes)
-            own_table, cross_table = (
-                _held(Table(_held(f.table), f.columns, f.signs, f.row_axes, held.shape[:-2], pairing.period, fill))
-                for f, fill in ((own, 1.0), (cross, 0.0))
-            )
-            norm = _norm(match.head_norm) if match.head_norm else None
-            return output, Rope((_linear(linear),), pairing, own_table, cross_table, norm), held
+            return Map(tuple(map(_linear, linears)), formula), {output: layout(output)}
+        case matches.Rope():
+            return _rope(match)
     raise AssertionError("a loss is the only branch of its projection")
+
+
+def _rope(match: matches.Rope) -> tuple[Branch, dict[Node, Layout]]:
+    results = {}
+    for result in match.results:
+        is_view = storages([result.node]) == storages([match.linear.output])
+        held = layout(result.node, result.axes, gaps=len(match.results) > 1 and not is_view)
+        results[result.node] = held if result.strides_matter else held._replace(order=None)
+    own, cross = (
+        _held(Table(_held(f.table), f.columns, f.signs, f.row_axes, held.shape[:-2], match.pairing.period, fill))
+        for f, fill in ((match.own, 1.0), (match.cross, 0.0))
+    )
+    head_norm, rotating = _optional_norm(match.head_norm), tuple(one.rotated for one in match.results)
+    rope = Rope((_linear(match.linear),), match.pairing, own, cross, head_norm, rotating)
+    return NormedRope(rope, _norm(match.wide_norm)) if match.wide_norm else rope, results
 
 
 def _head(source: Input, match: matches.Loss) -> Head:

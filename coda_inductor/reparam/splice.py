@@ -13,6 +13,8 @@ from torch.fx import Graph, Node
 from coda_inductor import torch_private as private
 from coda_inductor.findings import Refusal
 from coda_inductor.graphs import example, source
+from coda_inductor.patterns.codes import ORDER
+from coda_inductor.patterns.order import can_wait, early_readers
 from coda_inductor.reparam import codes, tree
 
 
@@ -56,15 +58,21 @@ class Splice:
         last = max(self.inputs)
         # One of the match's own nodes, so that the call runs under their grad mode.
         anchor = next((node for node in self.inside if node > last), None)
-        readers = (user for output in outputs for user in output.users if user not in self.inside)
-        first = min((reader for reader in readers if not reads_only_size(reader)), default=None)
-        if anchor is None or (first is not None and first < anchor):
-            where = f"{source(first)} reads a result" if first else "the results are complete"
-            raise Refusal(codes.ORDER, f"{where} before {source(last)} has made an input")
+        if anchor is None:
+            raise Refusal(ORDER, f"the results are complete before {source(last)} has made an operand")
         self.anchor = anchor
+        self.waiting = early_readers(outputs, anchor, self._outside_readers)
+        for reader in self.waiting:
+            early = (user for user in reader.users if reads_only_size(user) and user < anchor)
+            spared = all(self._has_shape(reader, user) for user in early)
+            if reader in self.inputs or not can_wait(reader, anchor) or not spared:
+                raise Refusal(ORDER, f"{source(reader)} reads a result before {source(last)} has made an operand")
         for leaf in tree.leaves(region):
             if isinstance(leaf, SymInt) and not self._size(leaf, anchor):
                 raise Refusal(codes.SIZE, f"no input of the site has the size {leaf}")
+
+    def _outside_readers(self, node: Node) -> list[Node]:
+        return [user for user in node.users if user not in self.inside and not reads_only_size(user)]
 
     def insert(self, target: Callable[..., Any] | str, *args: Any, value: Any, before: Node | None = None) -> Node:
         graph, op = self.start.graph, "call_method" if isinstance(target, str) else "call_function"
@@ -85,6 +93,10 @@ class Splice:
         return tree.replace(region, SymInt, node)
 
     def finish(self, replacements: Sequence[Node]) -> None:
+        for node in self.waiting:
+            for user in [user for user in node.users if reads_only_size(user) and user < self.anchor]:
+                self._spare(node, user)
+            self.anchor.prepend(node)
         for old in self.inside:
             new = replacements[self.outputs.index(old)] if old in self.outputs else None
             for user in list(old.users):
@@ -98,12 +110,14 @@ class Splice:
 
     def _spare(self, old: Node, reader: Node) -> None:
         """Lets `reader` take the shape from a tensor that costs nothing. Failing that, `old` stays for it."""
-        shape = tuple(example(old).shape)
-        if all(isinstance(size, int) or self._size(size, reader) for size in shape):
-            sizes = self.with_sizes(shape, reader)
+        if self._has_shape(old, reader):
+            sizes = self.with_sizes(tuple(example(old).shape), reader)
             reader.replace_input_with(
                 old, self.insert("new_empty", self.start, sizes, value=example(old), before=reader)
             )
+
+    def _has_shape(self, node: Node, before: Node) -> bool:
+        return all(isinstance(size, int) or self._size(size, before) for size in example(node).shape)
 
     def _size(self, size: SymInt, before: Node) -> Callable[[], Any] | None:
         """A way to get `size` at that place in the graph."""

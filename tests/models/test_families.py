@@ -8,23 +8,39 @@ from bench import families
 from bench.tiny_models import tiny_batch, tiny_model
 
 LLAMA = {"rmsnorm": 3, "rope": 1, "gated": 1, "residual": 2, "loss": 1}
-NORMS_AFTER_BLOCKS = {"rmsnorm": 3, "rope": 1, "gated": 1, "loss": 1}
+SANDWICH = LLAMA | {"rmsnorm": 5}
+PARALLEL = {"layernorm": 2, "activation": 1, "residual": 1, "loss": 1}
 ONE_LAYER = {"num_hidden_layers": 1}
 TYPED = ONE_LAYER | {"layer_types": ["sliding_attention"]}
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
 
 FAMILIES = {
+    "llama": (ONE_LAYER | {"rope_parameters": LLAMA_3_ROPE}, LLAMA, []),
     "mistral": (ONE_LAYER, LLAMA, []),
     "qwen2": (ONE_LAYER | {"layer_types": ["full_attention"]}, LLAMA, []),
     "qwen3": (ONE_LAYER | {"layer_types": ["full_attention"]}, LLAMA, []),
     "gemma": (ONE_LAYER, LLAMA, []),
-    "gemma2": (TYPED, NORMS_AFTER_BLOCKS, ["norm-feeds-no-linear"]),
-    "gemma3_text": (TYPED, NORMS_AFTER_BLOCKS, ["norm-feeds-no-linear"]),
+    "gemma2": (TYPED, SANDWICH, []),
+    "gemma3_text": (TYPED, SANDWICH, []),
     "phi3": (ONE_LAYER | {"partial_rotary_factor": 0.5}, LLAMA, []),
     "glm": (ONE_LAYER, LLAMA, []),
     "granite": (ONE_LAYER | {"residual_multiplier": 0.3, "logits_scaling": 2.5}, LLAMA, []),
-    "olmo2": (ONE_LAYER, {"rmsnorm": 1, "gated": 1, "loss": 1}, ["norm-feeds-no-linear", "rope-after-wide-norm"]),
-    "gpt2": ({"n_layer": 1}, {"layernorm": 2, "activation": 1, "residual": 2}, ["intermediate-returned"]),
-    "gpt_neox": (ONE_LAYER, {"layernorm": 3, "activation": 1, "residual": 1, "loss": 1}, ["rope-layout"]),
+    "olmo2": (ONE_LAYER, LLAMA, []),
+    "gpt2": (
+        {"n_layer": 1},
+        {"layernorm": 2, "activation": 1, "residual": 2},
+        ["intermediate-returned", "loss-without-head"],
+    ),
+    "gpt_neox": (ONE_LAYER, PARALLEL | {"layernorm": 3, "rope": 1}, []),
+    "gptj": ({"n_layer": 1}, PARALLEL | {"rope": 1}, []),
+    "falcon": (ONE_LAYER, PARALLEL, ["rope-path"]),
     "mixtral": (ONE_LAYER, {"rmsnorm": 2, "rope": 1, "residual": 1, "loss": 1}, ["second-reader"]),
 }
 

@@ -27,6 +27,7 @@ def capture(function, *args, dynamic=False, disabled=frozenset(), **kwargs):
 def kinds(matches):
     """The kind of every site, sorted."""
     found = ["residual"] * len(matches.residuals)
+    found += [residual.norm.kind for residual in matches.residuals if residual.norm]
     for projection in matches.projections:
         branches = projection.branches
         found += [projection.norm.kind] if projection.norm else []

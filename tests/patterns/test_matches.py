@@ -113,7 +113,7 @@ def test_constants_come_from_the_graph():
 )
 def test_a_rotation_is_described_by_its_result(name, pairing, columns, signs, row_axes, axes):
     rope = branches_of(f"ropes.{name}")[0]
-    assert (rope.pairing, rope.axes) == (Pairing(*pairing), axes)
+    assert (rope.pairing, rope.results[0].axes) == (Pairing(*pairing), axes)
     assert (rope.cross.columns, rope.cross.row_axes) == (tuple(columns), row_axes)
     assert rope.cross.signs == tuple(int(f"{sign}1") for sign in signs)
 

@@ -10,7 +10,7 @@ COUNTS = {"rmsnorm": 3, "residual": 2, "gated": 1, "rope": 1, "loss": 1}
 
 
 class Transformer(nn.Module):
-    def __init__(self, norm=nn.RMSNorm, head_norm=None, bias=True, scale=1.0):
+    def __init__(self, norm=nn.RMSNorm, head_norm=None, bias=True, scale=1.0, result_norm=None):
         super().__init__()
         self.norms = nn.ModuleList(norm(WIDTH, eps=1e-3) for _ in range(3))
         self.head_norms = nn.ModuleList(head_norm(HEAD, eps=1e-3) if head_norm else nn.Identity() for _ in range(2))
@@ -21,6 +21,9 @@ class Transformer(nn.Module):
             nn.Linear(48, WIDTH, bias),
         )
         self.head = nn.Linear(WIDTH, VOCABULARY, bias)
+        self.result_norms = nn.ModuleList(
+            result_norm(WIDTH, eps=1e-3) if result_norm else nn.Identity() for _ in "qkod"
+        )
         self.scale = scale
         unsettle(self).double()
 
@@ -33,11 +36,14 @@ class Transformer(nn.Module):
 
         cos, sin = angles.cos(), angles.sin()
         n = self.norms[0](h)
-        q, k = (rotated(norm(heads(layer(n)))) for norm, layer in zip(self.head_norms, (self.q, self.k), strict=True))
+        q, k = (
+            rotated(self.head_norms[i](heads(self.result_norms[i](layer(n)))))
+            for i, layer in enumerate((self.q, self.k))
+        )
         mixed = (q @ k.transpose(2, 3)).softmax(-1) @ heads(self.v(n))
-        h = h + self.o(mixed.transpose(1, 2).flatten(2)) * self.scale
+        h = h + self.result_norms[2](self.o(mixed.transpose(1, 2).flatten(2))) * self.scale
         n = self.norms[1](h)
-        h = h + self.down(F.silu(self.gate(n)) * self.up(n)) * self.scale
+        h = h + self.result_norms[3](self.down(F.silu(self.gate(n)) * self.up(n))) * self.scale
         return F.cross_entropy(self.head(self.norms[2](h)).flatten(0, 1), labels.flatten(), reduction="none")
 
 

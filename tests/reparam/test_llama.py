@@ -11,6 +11,7 @@ from coda_inductor.reparam import trial
 
 SIZES = {"hidden_size": 64, "intermediate_size": 112, "head_dim": 16, "vocab_size": 1000}
 ROWS, LENGTH = 2, 37
+TRITON = Target("triton", 90)
 LAUNCH = torch.ops.coda.launch.default
 
 
@@ -54,9 +55,9 @@ class NotRun(Exception):
     pass
 
 
-def traced_with_kernels(model):
+def traced_with_kernels(model, target=TRITON, length=LENGTH):
     """The graphs of a step with real launches, which are not run."""
-    backend = Traced(Target("triton", 90))
+    backend = Traced(target)
 
     def halt(*_):
         raise NotRun
@@ -66,7 +67,7 @@ def traced_with_kernels(model):
         return halt
 
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), pytest.raises(NotRun):
-        torch.compile(model, backend=trace, fullgraph=True)(**batch(model, ROWS, LENGTH))
+        torch.compile(model, backend=trace, fullgraph=True)(**batch(model, ROWS, length))
     return backend
 
 

@@ -6,13 +6,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from reparam.blocks import Function
-from support import Traced, assert_same, check, step
+from support import Traced, assert_same, check, error_ratios, step
 
 from coda_inductor.reparam.slices import chunks
 
 VOCABULARY = 1000
 FUSED = {"rmsnorm": 1, "loss": 1}
-FORMULAS = {"plain": lambda z: z, "scaled": lambda z: z / 3, "capped": lambda z: torch.tanh(z / 2) * 2}
+FORMULAS = {
+    "plain": lambda z: z,
+    "scaled": lambda z: z / 3,
+    "capped": lambda z: torch.tanh(z / 2) * 3,
+    "squashed": lambda z: -5 * torch.sigmoid(z * 0.7),
+    "curved": lambda z: F.softsign(z) * 3,
+}
 
 
 def head(formula="plain", also=None, **options):
@@ -50,6 +56,37 @@ def test_returned_logits_are_differentiable_alone_and_with_the_loss(formula):
     assert backend.fused == FUSED
     tangents = [node for node in backend.backwards[0].graph.find_nodes(op="placeholder") if "tangent" in node.name]
     assert all(VOCABULARY not in node.meta["val"].shape for node in tangents)
+    assert backend.regions[0].saved_bytes // (8 * VOCABULARY * 8) == (2 if formula == "curved" else 1)
+
+
+@pytest.mark.parametrize(("cap", "copies"), [(30.0, 1), (29.95, 2)])
+def test_a_soft_cap_in_bf16_is_as_exact_as_eagers(cap, copies):
+    def function(m, x, labels):
+        logits = torch.tanh(F.linear(F.rms_norm(x, (64,), m.gain), m.w * 16) / cap) * cap
+        return F.cross_entropy(logits.float(), labels, reduction="none")
+
+    model, backend = Function(function, torch.bfloat16, w=(VOCABULARY, 64), gain=64), Traced()
+    x, labels = torch.randn(64, 64, dtype=torch.bfloat16, requires_grad=True), torch.randint(VOCABULARY, (64,))
+    ratios = error_ratios(model, torch.compile(model, backend=backend), x, labels)
+    assert backend.fused == FUSED
+    assert backend.regions[0].saved_bytes // (64 * VOCABULARY * 2) == copies
+    assert max(ratios.values()) <= 1.25
+
+
+def test_logits_returned_in_fp32_are_differentiable_and_cost_no_tangent():
+    def function(m, x, labels):
+        logits = F.linear(x, m.w).float()
+        return F.cross_entropy(logits, labels), logits
+
+    model, backend = Function(function, torch.bfloat16, w=(VOCABULARY, 8)), Traced()
+    x, labels = torch.randn(8, 8, dtype=torch.bfloat16, requires_grad=True), torch.arange(8)
+    compiled = torch.compile(model, backend=backend)
+    found, expected = (step(model, x, labels, call=lambda *x, f=f: f(*x)[1]) for f in (compiled, model))
+    assert_same(found, expected, 2**-8)
+    assert backend.fused == {"loss": 1}
+    compiled(x, labels)[0].backward()
+    inputs = [node.meta["val"] for node in backend.backwards[0].graph.find_nodes(op="placeholder")]
+    assert [value.dtype for value in inputs if value.shape[-1:] == (VOCABULARY,)] == [torch.bfloat16]
 
 
 @pytest.mark.usefixtures("small_chunks")

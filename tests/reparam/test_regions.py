@@ -31,6 +31,20 @@ def test_a_transformer_with_layernorms():
     assert check(Transformer(nn.LayerNorm, nn.LayerNorm, scale=0.7), *inputs()).fused == LAYERNORM_COUNTS
 
 
+@pytest.mark.parametrize("trained", ["", "result_norms", "down.weight"])
+def test_norms_of_the_layers_results(trained):
+    model = Transformer(result_norm=nn.RMSNorm, scale=0.7)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name.startswith(trained))
+    backend = check(model, *inputs(requires_grad=not trained))
+    assert (backend.fused, backend.declined) == (COUNTS | {"rmsnorm": 5}, [])
+    (residual,) = (region for region in backend.regions if region.kind == "Residual")
+    assert [[out.sink for out in launch.program.parts[0].outputs] for launch in residual.forward] == [
+        ["store", "row_sum"],
+        ["store", "row_sum", "store"],
+    ]
+
+
 def test_a_wrong_row_statistic_is_noticed(monkeypatch):
     monkeypatch.setattr(linear, "row_sum", lambda value, right=linear.row_sum: right(value * 1.001))
     with pytest.raises(AssertionError, match=r"d \w+"):

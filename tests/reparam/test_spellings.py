@@ -1,4 +1,4 @@
-"""Whatever `patterns` matches is rewritten, and equals eager, gradients included."""
+"""Whatever `patterns` matches is rewritten. Fused or declined, a case gives eager's outputs and gradients."""
 
 from collections import Counter
 
@@ -23,11 +23,12 @@ class Holder(torch.nn.Module):
         return [(name, x) for name, x in vars(self.tensors).items() if getattr(x, "requires_grad", False)]
 
 
-@pytest.mark.parametrize(("name", "dynamic"), [(name, False) for name in MATCHED] + [(n, True) for n in MATCHED[::6]])
+@pytest.mark.parametrize(("name", "dynamic"), [(name, False) for name in CASES] + [(n, True) for n in MATCHED[::6]])
 def test_spelling(name, dynamic):
     case = CASES[name]
     model, backend = Holder(case), Traced(disable=case.disabled)
     compiled = torch.compile(case.function, backend=backend, dynamic=dynamic, fullgraph=True)
     found, expected = step(model, call=lambda: compiled(model.tensors)), step(model)
     assert backend.fused == Counter(case.matched), backend.declined
+    assert sorted(map(":".join, backend.declined)) == case.declined
     assert_same(found, expected, 1e-12 if case.dtype == torch.float64 else 3e-2)

@@ -112,9 +112,15 @@ def scores_in_fp32(t):
     return flat_loss(logits.float(), t.labels), logits
 
 
-@case(declined="loss:intermediate-returned", dtype=torch.bfloat16)
+@case("loss", dtype=torch.bfloat16)
 def fp32_logits_returned(t):
     logits = head(t).float()
+    return flat_loss(logits, t.labels), logits
+
+
+@case(declined="loss:intermediate-returned", dtype=torch.bfloat16)
+def logits_capped_in_fp32_and_returned(t):
+    logits = torch.tanh(head(t).float() / 2.0) * 2.0
     return flat_loss(logits, t.labels), logits
 
 
@@ -189,3 +195,8 @@ def labels_from_the_logits(t):
 def beside_a_value_head(t):
     normed = rms(t.x, t.gain)
     return flat_loss(F.linear(normed, t.vocabulary), t.labels), F.linear(normed, t.w)
+
+
+@case(declined="loss:loss-without-head")
+def logits_from_outside(t):
+    return flat_loss(t.x[:, 1:], t.labels[:, 1:])

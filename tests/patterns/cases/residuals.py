@@ -1,6 +1,6 @@
 import torch
 import torch.nn.functional as F
-from patterns.cases.base import case, rms
+from patterns.cases.base import case, rms, swiglu
 
 
 @case("residual rmsnorm")
@@ -98,3 +98,39 @@ def into_a_coarser_stream(t):
 @case("rmsnorm")
 def of_a_layer_that_reads_a_norm(t):
     return t.x + F.linear(rms(t.x, t.gain), t.w)
+
+
+@case("residual rmsnorm rmsnorm")
+def between_two_norms(t):
+    h = t.x + rms(F.linear(t.y, t.w, t.bias), 1 + t.gain) * t.scale
+    return h, F.linear(rms(h, t.head_gain), t.u)
+
+
+@case("gated residual layernorm layernorm")
+def a_block_between_two_layer_norms(t):
+    h = t.x - F.layer_norm(F.linear(swiglu(t.x, t), t.v), (8,), t.gain, t.shift)
+    return F.linear(F.layer_norm(h, (8,), t.gain), t.u)
+
+
+@case(disabled="rmsnorm")
+def behind_a_disabled_norm(t):
+    return t.x + rms(F.linear(t.y, t.w), t.gain)
+
+
+@case(declined="residual:intermediate-returned rmsnorm:norm-feeds-no-linear")
+def behind_a_norm_whose_input_is_returned(t):
+    z = F.linear(t.y, t.w)
+    return t.x + rms(z, t.gain), z
+
+
+@case(declined="residual:active-dropout rmsnorm:norm-feeds-no-linear")
+def behind_a_norm_and_dropout(t):
+    return t.x + F.dropout(rms(F.linear(t.y, t.w), t.gain), 1.0)
+
+
+@case("residual rmsnorm rmsnorm", dtype=torch.float32)
+def before_two_norms_whose_layers_differ_in_dtype(t):
+    h = t.x + F.linear(t.y, t.w)
+    with torch.autocast("cpu", torch.bfloat16):
+        narrow = F.linear(F.rms_norm(h, (8,), t.gain, 1e-2), t.u)
+    return narrow, F.linear(F.rms_norm(h, (8,), t.gain, 1e-2), t.v)

@@ -188,9 +188,67 @@ def norm_on_one_side_only(t):
     return rms(q, t.head_gain) * t.cos + rotate_half(q) * t.sin
 
 
-@case(declined="rope:rope-after-wide-norm rmsnorm:norm-feeds-no-linear")
+@case("rope")
 def norm_over_all_heads(t):
     return rotate(heads(rms(F.linear(t.x, t.wq), t.wide_gain)), t.cos, t.sin)
+
+
+@case("rmsnorm rope")
+def layer_norm_over_all_heads_behind_a_norm(t):
+    q, k, v = F.linear(rms(t.x, t.gain), t.qkv).split([64, 16, 16], -1)
+    q, k = F.layer_norm(q, (64,), t.wide_gain, t.wide_gain), F.rms_norm(k, (16,), t.packed_bias, t.eps)
+    return rotate(heads(q), t.cos, t.sin), rotate(heads(k), t.cos, t.sin), v.cumsum(1)
+
+
+@case(declined="rope:rope-path rmsnorm:norm-feeds-no-linear rmsnorm:norm-feeds-no-linear")
+def norm_over_all_heads_and_of_each(t):
+    return rotate(rms(heads(rms(F.linear(t.x, t.wq), t.wide_gain)), t.head_gain), t.cos, t.sin)
+
+
+def in_turns(x, t):
+    return F.linear(x, t.qkv).view(2, 8, 4, 24).transpose(1, 2).chunk(3, -1)
+
+
+@case("layernorm rope")
+def heads_in_turns_into_attention(t):
+    q, k, v = in_turns(F.layer_norm(t.x, (8,), t.gain, t.shift), t)
+    q, k = (torch.cat((rotate(z[..., :4], t.cos[:, :4], t.sin[:, :4]), z[..., 4:]), -1) for z in (q, k))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).contiguous().view(2, 8, 32)
+
+
+@case("rope")
+def heads_in_turns_along_an_axis_and_viewed(t):
+    v, k, q = F.linear(t.x, t.qkv).view(2, 8, 4, 3, 8).unbind(3)
+    return *(rotate(z, t.cos[:, None], t.sin[:, None]).view(-1) for z in (q, k)), v
+
+
+@case(declined="rope:rope-table")
+def heads_in_turns_with_different_tables(t):
+    q, k, v = in_turns(t.x, t)
+    return rotate(q, t.cos, t.sin), rotate(k, t.sin, t.cos), v
+
+
+@case(declined="rope:intermediate-returned")
+def heads_in_turns_with_the_keys_also_unrotated(t):
+    q, k, v = in_turns(t.x, t)
+    return rotate(q, t.cos, t.sin), rotate(k, t.cos, t.sin), k, v
+
+
+@case(declined="rope:rope-path")
+def heads_in_turns_with_a_norm(t):
+    q, k, v = in_turns(t.x, t)
+    return rotate(rms(q, t.head_gain), t.cos, t.sin), rotate(rms(k, t.gain), t.cos, t.sin), v
+
+
+@case(declined="rope:rope-path")
+def some_of_the_heads(t):
+    z = heads(F.linear(t.x, t.qkv))
+    return rotate(z[:, :-2], t.cos, t.sin), rotate(z[:, [-2]], t.cos, t.sin), z[:, [-1]]
+
+
+@case(declined="rope:rope-path")
+def scaled_first(t):
+    return rotate(heads(F.linear(t.x, t.wq) * t.scale), t.cos, t.sin)
 
 
 @case(declined="rope:intermediate-returned")
@@ -213,3 +271,19 @@ def table_computed_after_the_values_are_used(t):
     with torch.no_grad():
         cos = t.cos * 2
     return rotate(heads(F.linear(normed, t.wq)), cos, t.sin), rotate(heads(F.linear(normed, t.wk)), cos, t.sin), v
+
+
+@case("rmsnorm rope")
+def table_computed_after_the_values_are_viewed(t):
+    normed = rms(t.x, t.gain)
+    q, v = (heads(F.linear(normed, weight)) for weight in (t.wq, t.wv))
+    return rotate(q, t.cos[: v.shape[2]] * 2, t.sin), v
+
+
+@case("rope", "rmsnorm:late-operand")
+def table_computed_after_the_values_are_viewed_without_gradient(t):
+    normed = rms(t.x, t.gain)
+    q, v = heads(F.linear(normed, t.wq)), F.linear(normed, t.wv)
+    with torch.no_grad():
+        v = v.clone()
+    return rotate(q, t.cos * 2, t.sin), v

@@ -83,7 +83,7 @@ def _before_repeat(repeated: Node, reader: Node) -> Heads | None:
             break
         node = _first(node)
     before = _interleaved(node, axis) or _expanded(node, axis)
-    if before is None:
+    if before is None or _gradient_is_touched(before, repeated):
         return None
     if is_written(before) or is_written(repeated):
         between = min(user for user in before.users if user <= node and _feeds(user, node))
@@ -92,6 +92,18 @@ def _before_repeat(repeated: Node, reader: Node) -> Heads | None:
                 return None
             between = between.next
     return Heads(before, transposed=axis == 2)
+
+
+def _gradient_is_touched(before: Node, repeated: Node) -> bool:
+    """Whether the gradient is cut or hooked on its way from `repeated` back to `before`."""
+    node = repeated
+    while node is not before:
+        if any("register_hook" in str(user.target) or name_of(user) == "retain_grad" for user in node.users):
+            return True
+        if example(node).requires_grad != example(before).requires_grad:
+            return True
+        node = _first(node)
+    return False
 
 
 def _first(node: Node) -> Node:

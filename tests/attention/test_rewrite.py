@@ -260,3 +260,15 @@ def test_a_call_under_vmap_is_declined():
         return torch.vmap(attention, (0, 0, 0, None))(q[None], k[None], v[None], mask)
 
     assert agrees(layer, operands(N), mask_of("packed")).outcomes() == ["mask-kernel"]
+
+
+def test_keys_repeated_without_a_gradient_get_none():
+    def function(q, k, v, mask):
+        with torch.no_grad():
+            k = k.repeat_interleave(2, 1)
+        return F.scaled_dot_product_attention(q, k, v.repeat_interleave(2, 1), mask)
+
+    q, k, v = (x.transpose(1, 2).detach().requires_grad_() for x in operands(N, N))
+    backend = Rewriter()
+    torch.compile(function, backend=backend, fullgraph=True)(q, k, v, mask_of("causal")).sum().backward()
+    assert (backend.outcomes(), k.grad is None, v.grad is None) == (["fused"], True, False)

@@ -19,6 +19,7 @@ from typing import Any, Literal
 
 import torch
 import transformers
+from torch.fx import GraphModule
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from bench.tiny_models import LAYERS, tiny_batch, tiny_model
@@ -49,6 +50,20 @@ class Outcome:
     error: float = 0.0
 
 
+class _Reshaping(Traced):
+    """Inductor turns views into reshapes. Some models need that, where a real tensor's strides are not the traced."""
+
+    @staticmethod
+    def _keeping(kept: list[GraphModule]) -> Any:
+        def keep(module: GraphModule, inputs: Any) -> Any:
+            for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+                node.target = torch.ops.aten.reshape.default
+            module.recompile()
+            return Traced._keeping(kept)(module, inputs)
+
+        return keep
+
+
 def worst_error(found: dict[str, Any], expected: dict[str, Any]) -> tuple[float, str]:
     """The largest relative error, and where. A gradient that is only rounding is measured against the others."""
     gradients = [value.norm() for name, value in expected.items() if name.startswith("d ") and value is not None]
@@ -67,9 +82,9 @@ def compare(family: str, **overrides: Any) -> Outcome:
         expected = step(model, **tiny_batch())
     except Exception as problem:
         return Outcome("not run", f"no tiny version: {type(problem).__name__}")
-    outcome = _compiled(model, expected, Traced())
+    outcome = _compiled(model, expected, _Reshaping())
     if outcome.status == "fails":
-        without = _compiled(model, expected, Traced(disable=",".join((*KINDS, "mask"))))
+        without = _compiled(model, expected, _Reshaping(disable=",".join((*KINDS, "mask"))))
         if without.status == "fails":
             return Outcome("not run", f"also without the pass: {without.note.partition(':')[0]}")
     return outcome

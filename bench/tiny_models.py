@@ -34,33 +34,51 @@ _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()
     ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts"), 2
 )
 _DERIVED_IF_NONE = ("head_dim", "q_lora_rank", "sliding_window", "rotary_dim")
+_SPARSE_INDEX = {
+    **{"indexer_n_heads": _HEADS, "indexer_kv_heads": 1, "indexer_head_dim": _HEAD},
+    **{"indexer_budget": 8, "indexer_compress_ratio": 2},
+}
+_TWO_HYBRID_LAYERS = {
+    "layers_block_type": ["hybrid"] * LAYERS,
+    "attention_hidden_size": 2 * _WIDTH,
+    "attention_head_dim": 2 * _HEAD,
+}
+_SECTIONED_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
     **{family: {"head_dim": _HEAD} for family in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    **{family: _SPARSE_INDEX for family in ("qwen4_exp", "qwen4_exp_text")},
+    **{family: _TWO_HYBRID_LAYERS for family in ("zamba", "zamba2")},
+    "blt": {"encoder_hash_byte_group_vocab": VOCABULARY, "hidden_size_global": _WIDTH, "cross_attn_k": 1},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _SECTIONED_ROPE}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 128},
     "kimi_linear": {"num_experts_per_token": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 8},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }
-"""What the rules above get wrong."""
+"""What the rules above get wrong, for the configuration and those inside it."""
+_RANDOM_IN_TRAINING = ("phimoe",)
 
 
 def tiny_config(family: str, **overrides: Any) -> transformers.PreTrainedConfig:
     default = transformers.AutoConfig.for_model(family)
-    return type(default)(**_shrunk(default) | _EXCEPTIONS.get(family, {}) | overrides)
+    return type(default)(**_shrunk(default, _EXCEPTIONS.get(family, {})) | overrides)
 
 
-def _shrunk(default: transformers.PreTrainedConfig) -> dict[str, Any]:
+def _shrunk(default: transformers.PreTrainedConfig, exceptions: dict[str, Any]) -> dict[str, Any]:
     stored = default.to_dict()
     depth = next((stored[name] for name in _SIZES[LAYERS].split() if isinstance(stored.get(name), int)), None)
     options: dict[str, Any] = {}
     for name, value in stored.items():
         nested = getattr(default, name, None) if name in default.sub_configs else None
         if isinstance(nested, transformers.PreTrainedConfig):
-            options[name] = _shrunk(nested) | {"model_type": nested.model_type}
+            own = {key: exception for key, exception in exceptions.items() if hasattr(nested, key)}
+            options[name] = _shrunk(nested, own) | {"model_type": nested.model_type}
         elif name in _SMALL and (isinstance(value, int) or (value is None and name not in _DERIVED_IF_NONE)):
             options[name] = _SMALL[name]
         elif name == "num_key_value_heads":
@@ -78,7 +96,7 @@ def _shrunk(default: transformers.PreTrainedConfig) -> dict[str, Any]:
             options[name] = [value[0], next((item for item in value if item != value[0]), value[0])]
     if "qk_rope_head_dim" in options and "head_dim" in options:
         del options["head_dim"]
-    return options
+    return options | exceptions
 
 
 def tiny_model(family: str, **overrides: Any) -> torch.nn.Module:
@@ -96,7 +114,7 @@ def tiny_model(family: str, **overrides: Any) -> torch.nn.Module:
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.add_(torch.randn_like(parameter), alpha=0.2 if parameter.dim() == 1 else 0.08)
-    return model.train()
+    return model.train(family not in _RANDOM_IN_TRAINING)
 
 
 def tiny_batch() -> dict[str, Any]:

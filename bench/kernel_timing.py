@@ -1,13 +1,11 @@
 """Times GPU kernels side by side."""
 
 import random
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import torch
 from torch import Tensor
-
-from coda_inductor.lowering.op import Kernel
 
 Name = TypeVar("Name", bound=Hashable)
 Call = Callable[[], object]
@@ -16,12 +14,6 @@ _SUSTAINED_MS, _SHORT_MS = (100, 120), (2, 12)
 """How long a burst settles, and how long it is timed."""
 _HOST_BOUND_MS = 0.12
 _GRAPHED_CALLS = 20
-
-
-def launch(kernel: Kernel, operands: Sequence[Tensor]) -> list[Tensor]:
-    outputs = kernel.allocate(operands)
-    kernel.fill(operands, outputs)
-    return outputs
 
 
 def error(got: Tensor, want: Tensor) -> float:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from bench import programs, quack_kernels
-from bench.kernel_timing import Call, error, interleaved, launch
+from bench.kernel_timing import Call, error, interleaved
 from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.program import Op, Operand, Program
 from coda_inductor.lowering.choice import HOPPER, Target, family
@@ -47,7 +47,7 @@ def unfused(program: Program, inputs: Sequence[Tensor]) -> Callable[[], list[Ten
 
 
 def _ours(kernel: Kernel, operands: Sequence[Tensor]) -> list[Tensor]:
-    return finish(kernel.program, launch(kernel, operands))
+    return finish(kernel.program, kernel(operands))
 
 
 def row(name: str, shape: programs.Shape, rounds: int) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from bench import programs
-from bench.kernel_timing import Call, error, interleaved, launch
+from bench.kernel_timing import Call, error, interleaved
 from bench.turns import Turns
 from coda_inductor.lowering.cute import cache, defaults
 from coda_inductor.lowering.cute.tiling import Layout, Tiling
@@ -44,8 +44,8 @@ def measure(name: str, shape: programs.Shape, rounds: int) -> dict[str, Any]:
     first = None
     for tiling in defaults.candidates(program, shape.tokens):
         kernel = Kernel(program, Layout(program, tiling).plan())
-        calls[tiling] = partial(launch, kernel, operands)
-        results = finish(program, launch(kernel, operands))
+        calls[tiling] = partial(kernel, operands)
+        results = finish(program, kernel(operands))
         first = first or results
         if not all(error(got, want) < 1e-3 for got, want in zip(results, first, strict=True)):
             raise SystemExit(f"{name} at {shape}: {tiling} disagrees with the first tiling")

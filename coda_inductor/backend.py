@@ -9,6 +9,7 @@ from coda_inductor import torch_private as private
 from coda_inductor.cache_key import cache_key
 from coda_inductor.debug import dump, snapshot
 from coda_inductor.debug.log import Log
+from coda_inductor.lowering import op
 from coda_inductor.lowering.peepholes import apply as peepholes
 from coda_inductor.lowering.peepholes.launches import is_short
 from coda_inductor.options import Options, split
@@ -46,6 +47,7 @@ class Backend:
         self._log.graph(module, ours, transformed)
         settings |= _settings_for(transformed, ours, settings)
         after = snapshot.code(module) if dumping else ""
+        op.call_directly()
         compiled = private.compile_with_inductor(module, inputs, settings, name)
         if dumping:  # only now, because Inductor may make Dynamo start this graph again
             destination, before = dumping

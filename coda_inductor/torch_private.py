@@ -20,6 +20,13 @@ def current_raw_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+empty_strided_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
+"""Takes sizes, strides and a dtype, allocates on the current device, and skips the dispatcher."""
+
 # Attention kernels that give their log-sum-exp, their backwards, and the choice that the public function makes.
 attention_choice = torch._fused_sdp_choice
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -151,3 +158,21 @@ def checkpoint_breaks() -> int:
 
     found = (item for name in ("graph_break", "unimplemented") for item in counters.get(name, {}).items())
     return sum(count for reason, count in found if "skip_fwd_side_effects_in_bwd_under_checkpoint" in reason)
+
+
+def call_directly(op: Any, function: Callable[..., Any]) -> None:
+    """Makes Inductor's Python call the module-level `function` in place of `op`, which skips the dispatcher."""
+    from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+    from torch._inductor.virtualized import V
+
+    alias = f"{op.namespace}_{function.__name__}"
+
+    def write(node: Any, _: Any) -> None:
+        wrapper = outermost = V.graph.wrapper_code
+        while hasattr(outermost, "parent_wrapper"):
+            outermost = outermost.parent_wrapper
+        outermost.add_import_once(f"from {function.__module__} import {function.__name__} as {alias}")
+        node.python_kernel_name = alias
+        wrapper.generate_fallback_kernel(node)
+
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write)

@@ -14,7 +14,7 @@ from tests.support import Traced, error, tiny_llama
 transformers = pytest.importorskip("transformers")
 
 GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
-WIDE = {"hidden_size": 1024, "intermediate_size": 2048, "head_dim": 64, "num_attention_heads": 16, "vocab_size": 1000}
+WIDE = {"hidden_size": 1024, "intermediate_size": 8192, "head_dim": 64, "num_attention_heads": 16, "vocab_size": 1000}
 
 
 def prompts(model, rows, length):
@@ -59,8 +59,10 @@ def test_a_layer_decodes_in_four_launches_and_its_attention(monkeypatch):
     _, modules = run_and_get_code(twice)
     assert len(modules) == 2
     for code in modules:
-        calls = re.findall(r"^ +(?:\w+ = )?(torch\.ops\.\w+\.\w+|cpp_fused|extern_kernels)", code, re.MULTILINE)
-        steps = ["attention" if "attention" in name else name.rpartition(".")[2] for name in calls]
+        calls = re.findall(
+            r"^ +(?:\w+ = )?(torch\.ops\.\w+\.\w+|coda_\w+|cpp_fused|extern_kernels)", code, re.MULTILINE
+        )
+        steps = ["attention" if "attention" in name else name.removeprefix("coda_") for name in calls]
         layer = ["launch_into", "attention", "launch", "launch", "launch"]
         assert steps[steps.index("launch_into") :] == [*layer, *layer, "launch", "cpp_fused"]
 

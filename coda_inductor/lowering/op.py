@@ -5,10 +5,12 @@ The program and its plan travel as text, so a graph from a warm cache needs noth
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from coda_inductor import torch_private as private
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering.choice import family
 from coda_inductor.lowering.plan import Launcher, Plan
@@ -30,6 +32,22 @@ class Kernel:
         self._row_operand = program.row_operand
         self._outputs = [(part, out, getattr(torch, out.dtype)) for part in program.parts for out in part.outputs]
         self._launchers: dict[int, Launcher] = {}
+        self._last: tuple[int, list[tuple[Any, ...]]] = (-1, [])
+
+    def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """`allocate` and `fill`. A step of few tokens waits for the host, so the usual case takes a short way."""
+        like = operands[self._row_operand]
+        (rows, layouts), device = self._last, like.get_device()
+        if rows == like.shape[0] and device in self._launchers and device == private.current_device():
+            outputs = [private.empty_strided_on_gpu(*layout) for layout in layouts]
+            self.launches += 1
+            self._launchers[device](operands, outputs)
+            return outputs
+        outputs = self.allocate(operands)
+        self.fill(operands, outputs)
+        if like.is_cuda and like.shape[0]:
+            self._last = (like.shape[0], [(tuple(x.shape), x.stride(), x.dtype) for x in outputs])
+        return outputs
 
     def allocate(self, operands: Sequence[Tensor]) -> list[Tensor]:
         like = operands[self._row_operand]
@@ -59,22 +77,25 @@ def _kernel(program: str, plan: str) -> Kernel:
     return kernels.get(key) or kernels.setdefault(key, Kernel(Program.loads(program), Plan.loads(plan)))
 
 
-def _launch(operands: Sequence[Tensor], program: str, plan: str) -> list[Tensor]:
-    kernel = _kernel(program, plan)
-    outputs = kernel.allocate(operands)
-    kernel.fill(operands, outputs)
-    return outputs
+def launch(operands: Sequence[Tensor], program: str, plan: str) -> list[Tensor]:
+    return _kernel(program, plan)(operands)
 
 
 def _fake(operands: Sequence[Tensor], program: str, plan: str) -> list[Tensor]:
     return _kernel(program, plan).allocate(operands)
 
 
-def _launch_into(operands: Sequence[Tensor], outputs: Sequence[Tensor], program: str, plan: str) -> None:
+def launch_into(operands: Sequence[Tensor], outputs: Sequence[Tensor], program: str, plan: str) -> None:
     _kernel(program, plan).fill(operands, outputs)
 
 
-_library.impl("launch_into", _launch_into, "CompositeExplicitAutograd")
+_library.impl("launch_into", launch_into, "CompositeExplicitAutograd")
 torch.library.register_fake("coda::launch_into", lambda operands, outputs, program, plan: None, lib=_library)
-_library.impl("launch", _launch, "CompositeExplicitAutograd")
+_library.impl("launch", launch, "CompositeExplicitAutograd")
 torch.library.register_fake("coda::launch", _fake, lib=_library)
+
+
+def call_directly() -> None:
+    """Spares compiled graphs the dispatcher, which takes longer than all the rest of a launch."""
+    private.call_directly(torch.ops.coda.launch.default, launch)
+    private.call_directly(torch.ops.coda.launch_into.default, launch_into)

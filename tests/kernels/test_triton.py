@@ -12,6 +12,7 @@ from coda_inductor.findings import Refusal
 from coda_inductor.lowering.choice import Target, family
 from coda_inductor.lowering.op import Kernel
 from coda_inductor.lowering.run import run
+from coda_inductor.lowering.triton.tiling import Tiling
 from tests.kernels import cases
 
 pytest.importorskip("triton")
@@ -44,6 +45,10 @@ def test_plans_for_few_rows_agree_with_the_reference(name, rows, device):
     cases.check(program, operands, plan(program, rows, device))
 
 
+def split_plan(program, rows, device):
+    return Tiling.of(plan(program, rows, device))._replace(splits=4).plan()
+
+
 LONG = [
     cases.Case("residual", lambda d: cases.residual(d, 40, 2120), 3),
     cases.Case("rope", lambda d: cases.rope(d, Pairing(32, 64, 64), 1024, (2, 1), head_norm=True), 1),
@@ -56,8 +61,7 @@ LONG = [
 @pytest.mark.parametrize("case", LONG, ids=str)
 def test_blocks_that_split_k_agree_with_the_reference_and_repeat_bit_for_bit(case, device):
     program, operands = case.build(device)
-    split = plan(program, min(case.rows, 64), device)
-    assert dict(split.options)["splits"] > 1
+    split = split_plan(program, min(case.rows, 64), device)
     first, *others = (cases.check(program, operands, split) for _ in range(2 if device == "cpu" else 50))
     torch.testing.assert_close(others, [first] * len(others), rtol=0, atol=0)
 
@@ -73,7 +77,7 @@ def test_a_split_needs_no_cleared_memory(leftover, device, monkeypatch):
         return tensor.fill_(torch.nan if tensor.is_floating_point() else leftover)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", dirty)
-    cases.check(program, operands, plan(program, 3, device))
+    cases.check(program, operands, split_plan(program, 3, device))
 
 
 @on_each_device

@@ -41,10 +41,10 @@ def layout_of(program: Program, tiling: Tiling) -> Layout:
 def load(layout: Layout) -> Callable[..., None]:
     with _lock:
         if layout not in _loaded:
-            if _read(file := path(layout)):
-                _loaded[layout] = cute.runtime.load_module(str(file), enable_tvm_ffi=True)[_ENTRY]
-            else:
-                _loaded[layout] = build(layout)[0]
+            built = None if _read(file := path(layout)) else build(layout)[0]
+            if built is None or _read(file):  # The function in the file has no Python around it.
+                built = cute.runtime.load_module(str(file), enable_tvm_ffi=True)[_ENTRY]
+            _loaded[layout] = built
         return _loaded[layout]
 
 

@@ -39,7 +39,7 @@ def launcher(program: Program, plan: Plan) -> Launcher:
         buffers: list[int] = []
         copies = []
         for tensor, (axis, unit) in zip(operands, layouts, strict=True):
-            stride = unit if axis is None else tensor.stride(axis)
+            stride = unit if axis is None else tensor.stride()[axis]
             address = tensor.data_ptr()
             if address % 16 or stride % unit or not stride:  # A bulk copy would read wrong values, with no error.
                 copies.append(_aligned(tensor, axis, unit))

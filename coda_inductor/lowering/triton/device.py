@@ -126,44 +126,11 @@ def absorb(peak: tl.tensor, total: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, 
 
 
 @_function
-def await_predecessor() -> None:
-    """Nothing may be read or written before this, in a kernel that starts while the one before it still runs."""
+def take_turn() -> None:
+    """Waits for the kernel before this one, and lets the next one start and wait likewise. No load may come earlier."""
     if not INTERPRETED:
         cuda.gdc_wait()
-
-
-@_function
-def release_successor() -> None:
-    if not INTERPRETED:
         cuda.gdc_launch_dependents()
-
-
-@_function
-def prefetch(
-    b: tl.tensor,
-    stride: tl.tensor,
-    first: tl.tensor,
-    rows: tl.constexpr,
-    start: tl.tensor,
-    width: tl.constexpr,
-    lanes: tl.constexpr,
-    pieces: tl.constexpr,
-    piece: tl.constexpr,
-) -> None:
-    """Brings ``b[first : first + lanes, start : start + pieces * piece]`` of 16-bit `b` into the L2 cache."""
-    if not INTERPRETED:
-        thread = tl.arange(0, lanes * pieces)
-        row, column = first + thread // pieces, start + thread % pieces * piece
-        address = (b + row.to(tl.int64) * stride + column).to(tl.int64)
-        size = tl.where((row < rows) & (column + piece <= width) & (address % 16 == 0), 2 * piece, 0)
-        tl.inline_asm_elementwise(
-            "{.reg .pred p; setp.ne.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;}",
-            "=r,l,r",
-            [address, size],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
 
 
 @_function

@@ -72,17 +72,12 @@ class _Writer:
             return
         yield f"tile_m, tile_n = locate(tile, row_tiles, {across})"
         if tiling.overlap:
-            yield from self._prefetch(part)
-            yield "await_predecessor()"
-        if tiling.overlap == 1:
-            yield "release_successor()"
+            yield "take_turn()"
         yield from epilogue.eager_loads()
         for j in range(len(part.b)):
             yield f"acc{j} = tl.full(({tiling.rows}, {tiling.lanes}), 0.0, tl.float32)"
         for i, a in enumerate(self.program.a):
             yield from self._mainloop(part, a, [terms[i] for terms in part.b])
-        if tiling.overlap == 2:
-            yield "release_successor()"
         if tiling.splits == 1:
             yield from epilogue.lines()
             return
@@ -101,18 +96,6 @@ class _Writer:
     @property
     def _share_size(self) -> int:
         return self.tiling.splits * self.tiling.rows * self.tiling.lanes
-
-    def _prefetch(self, part: Part) -> Iterator[str]:
-        """A prefetch is right even if the kernel before this one is still writing B, which a load would not be."""
-        tiling = self.tiling
-        for buffer in (self.signature.operands[terms[0]] for terms in part.b):
-            length = self._share(buffer) * tiling.depth
-            pieces = max(1, 32 * tiling.warps // tiling.lanes)
-            piece = min(tiling.ahead, length) // pieces // 8 * 8
-            if piece and not buffer.transposed:
-                start = f"share * {length}" if tiling.splits > 1 else "0"
-                place = f"tile_n * {tiling.columns}, {part.width}, {start}, {buffer.width}"
-                yield f"prefetch({buffer.name}, {buffer.name}_stride, {place}, {tiling.lanes}, {pieces}, {piece})"
 
     def _share(self, buffer: Buffer) -> int:
         """The whole steps along K that one block takes."""

@@ -77,7 +77,7 @@ class Compiled(_Launcher):
     def __call__(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         rows = operands[self.row_operand].shape[0]
         arguments = [tensor.data_ptr() for tensor in (*operands[: self.count], *outputs)]
-        arguments += [operands[i].stride(axis) for i, axis in self.free_axes]
+        arguments += [operands[i].stride()[axis] for i, axis in self.free_axes]
         residues = [argument % VECTOR_BYTES for argument in arguments]
         tiling = self.describe(operands, arguments)
         key = (tiling.tma, *residues)
@@ -105,7 +105,7 @@ class Interpreted(_Launcher):
     def __call__(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         rows = operands[self.row_operand].shape[0]
         arguments: list[Any] = [tensor.detach() for tensor in (*operands[: self.count], *outputs)]
-        arguments += [operands[i].stride(axis) for i, axis in self.free_axes]
+        arguments += [operands[i].stride()[axis] for i, axis in self.free_axes]
         tiling = self.describe(arguments, arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about the arithmetic of masked lanes

@@ -19,10 +19,11 @@ _SHARED_BYTES = {70: 96 * _KIB, 75: 64 * _KIB, 80: 163 * _KIB, 87: 163 * _KIB, 9
 _ROW_BUCKETS = (16, FEW_ROWS, 512, 2048, 16384)
 _BUSY_TILES = 96
 """With fewer tiles than this, a large GPU idles, and smaller tiles win."""
-_STREAMING_STAGE_BYTES = 24 * _KIB
+_STAGE_BYTES, _CROWDED_STAGE_BYTES = 40 * _KIB, 24 * _KIB
+"""With few rows: where a block has its multiprocessor to itself, and where it must leave room for another."""
 _MOST_SPLITS = 8
-_SHORTEST_SHARE = 512
-"""A shorter stretch of K takes less time than handing its sum to another block."""
+_SHARE_BYTES = 512 * _KIB
+"""A block reads this much in about twice the time that it takes to hand its sum to another."""
 _WIDEST_GEMM_TILE = 256
 _WIDEST_PASS_TILE = 16384
 
@@ -52,8 +53,6 @@ class Tiling(NamedTuple):
     """Whether the epilogue's loads start before the mainloop."""
     overlap: int = 0
     """Whether the kernel may start while the one before it ends (sm_90 and later)."""
-    ahead: int = 0
-    """How far along K it then brings B into the L2 cache, while it waits."""
     slots: int = 0
     """A bit for each stored output that goes into one slot of a longer tensor: see ``peepholes/slots.py``."""
     slot_axis: int = 0
@@ -107,19 +106,21 @@ def _streaming(program: Program, tiling: Tiling, period: int, capability: int) -
         return tiling
     rows = tiling.rows
     by_columns = any(program.operands[b].transposed for terms in first.b for b in terms)
-    lanes = max(64 if by_columns else 16, rows // _power_of_two(accumulators), _power_of_two(period))
+    lanes = max(64 if by_columns else 32, _power_of_two(period))
 
     def tiles() -> int:
         return sum(-(-part.width // (lanes // period * period)) for part in program.parts)
 
     while lanes < 64 and tiles() > 4 * _BUSY_TILES:
         lanes *= 2
-    longest = max(program.operands[a].width for a in program.a)
-    depth = min(256, max(16, _power_of_two(longest)))
-    while depth > 32 and (rows + lanes * accumulators) * depth * itemsize > _STREAMING_STAGE_BYTES:
+    depths = [program.operands[a].width for a in program.a]
+    step_bytes = (rows + lanes * accumulators) * itemsize
+    stage_bytes = min(_CROWDED_STAGE_BYTES if tiles() > _BUSY_TILES else _STAGE_BYTES, shared_bytes(capability) // 3)
+    depth = min(256, max(16, _power_of_two(max(depths))))
+    while depth > 32 and depth * step_bytes > stage_bytes:
         depth //= 2
     splits = 1
-    while splits < _MOST_SPLITS and tiles() * splits < _BUSY_TILES and longest >= 2 * splits * _SHORTEST_SHARE:
+    while splits < _MOST_SPLITS and tiles() * splits < _BUSY_TILES and sum(depths) * step_bytes > splits * _SHARE_BYTES:
         splits *= 2
     return tiling._replace(
         columns=lanes // period * period,
@@ -127,7 +128,7 @@ def _streaming(program: Program, tiling: Tiling, period: int, capability: int) -
         strip=lanes,
         warps=4 if rows * lanes * accumulators <= 64 * 64 else 8,
         depth=depth,
-        stages=min(5, shared_bytes(capability) // ((rows + lanes * accumulators) * depth * itemsize)),
+        stages=min(5, shared_bytes(capability) // (depth * step_bytes)),
         splits=splits,
         eager_loads=int(rows * lanes <= 64 * 64),
         overlap=int(capability >= 90),

@@ -19,6 +19,7 @@ from coda_inductor.options import Options
 from coda_inductor.patterns.find import find
 from coda_inductor.patterns.matches import Matches
 from coda_inductor.reparam import call, codes, sites
+from coda_inductor.reparam.overwrites import Boundary, Watched, watching
 from coda_inductor.reparam.returned_logits import Logits, reattaching
 from coda_inductor.reparam.rewrite import Record, rewrite
 from coda_inductor.reparam.trial import Trials
@@ -41,6 +42,7 @@ class Transformed:
     checkpointed: bool = False
     """Whether a region lies in a checkpointed body."""
     logits: list[Logits] = field(default_factory=list)
+    watched: Watched = field(default_factory=Watched)
 
     @property
     def launches(self) -> list[Launch]:
@@ -49,7 +51,7 @@ class Transformed:
 
     def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """The rewritten graph may have more results than the original. This gives `compiled` the original's."""
-        return reattaching(compiled, self.logits)
+        return reattaching(watching(compiled, self.watched), self.logits)
 
 
 def transform(
@@ -57,6 +59,7 @@ def transform(
 ) -> Transformed:
     """`target` defaults to each site's own device. Raises `KernelUnavailable` if a forced family cannot run there."""
     result, trials = Transformed(), Trials(target or options.kernels)
+    boundary, reread = Boundary.of(module.graph), set()
     for path, body, callers in list(_bodies(module, "", (), set())):
         read_floats_first(body.graph)
         found = find(body.graph, options.disable)
@@ -68,6 +71,7 @@ def transform(
         result.fused += [site for record in done.records for site in record.sites]
         result.declined += done.declined
         result.logits += done.logits
+        reread |= done.reread
         if done.records:
             result.regions[path] = done.records
             result.checkpointed |= _CHECKPOINT in callers
@@ -77,7 +81,7 @@ def transform(
         masks = attention.rewrite(module, cudagraphs=cudagraphs)
         result.fused += [finding for finding in masks if isinstance(finding, Fused)]
         result.declined += [finding for finding in masks if isinstance(finding, Declined)]
-    result.targets = trials.targets
+    result.targets, result.watched = trials.targets, boundary.watched(reread)
     return result
 
 

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.fx import Graph, Node
 
-from coda_inductor import torch_private as private
 from coda_inductor.epilogue.program import Formula
 from coda_inductor.graphs import example
 from coda_inductor.reparam import norm as norms
@@ -49,8 +48,8 @@ class _Recipe(NamedTuple):
 class Logits(NamedTuple):
     positions: tuple[int, ...]
     """Among the graph's results."""
-    recipe: _Recipe | None
-    """With a `_Place` for each operand. None if the logits left the graph with their gradient."""
+    recipe: _Recipe
+    """With a `_Place` for each operand."""
     added: int
     """How many results were appended for the recipe."""
 
@@ -89,10 +88,8 @@ def export(graph: Graph, head: Head, logits: Node) -> Logits | None:
     output = graph.output_node()
     results: Any = output.args[0]
     positions = tuple(i for i, result in enumerate(results) if result is logits)
-    if not positions or not example(logits).requires_grad:
+    if not (positions and head.detached and example(logits).requires_grad):
         return None
-    if not head.detached:
-        return Logits(positions, None, 0)
     arguments = [node for node in graph.nodes if node.op == "placeholder"]
     extended = list(results)
 
@@ -120,39 +117,20 @@ def reattaching(compiled: Callable[..., Any], exported: Sequence[Logits]) -> Cal
         computed = compiled(*arguments)
         results = list(computed)
         for (positions, recipe, _), own in zip(exported, places, strict=True):
-            logits = computed[positions[0]]
-            _forbid_writes(logits, computed)
-            if recipe is not None:
-                with torch.enable_grad():
-                    logits = _Attach.apply(recipe, logits, *((arguments, computed)[kind][i] for kind, i in own))
-                for position in positions:
-                    results[position] = logits
+            operands = ((arguments, computed)[kind][i] for kind, i in own)
+            with torch.enable_grad():
+                logits = _Attach.apply(recipe, computed[positions[0]], *operands)
+            for position in positions:
+                results[position] = logits
         return tuple(results[: len(results) - added])
 
     return run
 
 
-def _places(recipe: _Recipe | None) -> list[_Place]:
+def _places(recipe: _Recipe) -> list[_Place]:
     found: list[_Place] = []
     tree.replace(recipe, _Place, found.append)
     return list(dict.fromkeys(found))
-
-
-def _forbid_writes(logits: Tensor, results: Sequence[Any]) -> None:
-    """The compiled backward reads the logits' memory through a tensor of its own, so autograd would miss a write."""
-    witness = logits.detach()
-    witness.data = logits.new_empty(0)  # counts the same writes, and keeps no memory alive
-    before = private.write_count(witness)
-
-    def check(_: Any) -> None:
-        if private.write_count(witness) != before:
-            raise RuntimeError(
-                "The logits have been modified by an inplace operation, and the loss's backward needs them as they "
-                "were. Modify a clone, or set the option coda.disable='loss'."
-            )
-
-    for node in {result.grad_fn for result in results if isinstance(result, Tensor) and result.grad_fn is not None}:
-        node.register_prehook(check)
 
 
 class _Attach(torch.autograd.Function):

@@ -22,6 +22,7 @@ from coda_inductor.reparam.call import coda_region, coda_table, encode
 from coda_inductor.reparam.head import Head
 from coda_inductor.reparam.norm import Next
 from coda_inductor.reparam.operands import Hints, Input, Linear, Returned
+from coda_inductor.reparam.overwrites import reread_by
 from coda_inductor.reparam.residual import Join
 from coda_inductor.reparam.returned_logits import Logits, export
 from coda_inductor.reparam.selection import additions, select
@@ -54,20 +55,23 @@ class Rewritten:
     declined: list[Declined]
     logits: list[Logits]
     """What `returned_logits.reattaching` must restore around the compiled graph."""
+    reread: set[Any]
+    """The storages that `overwrites.watching` must keep the caller from writing to."""
 
 
 def rewrite(graph: Graph, found: Matches, trials: Trials, *, root: bool) -> Rewritten:
     """Rewrites in place. Only the `root` graph's outputs go to the caller of the compiled function."""
     chosen, declined = select(graph, found, trials, root=root)
     rewriter = _Rewriter(graph)
-    records = []
+    records, reread = [], set()
     for site, trial in chosen:
         try:
             records.append(rewriter.replace(site, trial))
+            reread |= reread_by(site)
         except Refusal as refusal:
             declined += [Declined(kind, source, refusal.code, refusal.reason) for kind, source in site.kinds]
     logits = [export(graph, *rewriter.current(head)) for head in rewriter.heads] if root else []
-    return Rewritten(records, declined, [found for found in logits if found])
+    return Rewritten(records, declined, [found for found in logits if found], reread)
 
 
 class _Rewriter:

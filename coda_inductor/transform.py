@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import SymFloat
+from torch import SymFloat, autograd
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
@@ -60,12 +60,17 @@ def transform(
     """`target` defaults to each site's own device. Raises `KernelUnavailable` if a forced family cannot run there."""
     result, trials = Transformed(), Trials(target or options.kernels)
     boundary, reread = Boundary.of(module.graph), set()
-    for path, body, callers in list(_bodies(module, "", (), set())):
+    bodies = list(_bodies(module, "", (), set()))
+    twice = any(_differentiates_twice(body.graph) for _, body, _ in bodies)
+    for path, body, callers in bodies:
         read_floats_first(body.graph)
         found = find(body.graph, options.disable)
         result.declined += found.declined
         if opaque := [caller for caller in callers if caller not in _TRANSPARENT]:
             result.declined += _refuse(found, f"the site is in the body of {opaque[0]}")
+            continue
+        if twice:
+            result.declined += _refuse(found, "the graph calls `autograd.grad` with `create_graph=True`")
             continue
         done = rewrite(body.graph, found, trials, root=body is module)
         result.fused += [site for record in done.records for site in record.sites]
@@ -77,7 +82,7 @@ def transform(
             result.checkpointed |= _CHECKPOINT in callers
             body.graph.lint()
             body.recompile()
-    if "mask" not in options.disable:
+    if "mask" not in options.disable and not twice:
         masks = attention.rewrite(module, cudagraphs=cudagraphs)
         result.fused += [finding for finding in masks if isinstance(finding, Fused)]
         result.declined += [finding for finding in masks if isinstance(finding, Declined)]
@@ -108,6 +113,12 @@ def _bodies(
             users = (getattr(user.target, "__name__", str(user.target)) for user in node.users)
             yield from _bodies(body, f"{path}.{node.target}".lstrip("."), (*callers, *users), seen)
     yield path, module, callers
+
+
+def _differentiates_twice(graph: Graph) -> bool:
+    """A region's backward has no derivative of its own, so the second-order terms would be lost."""
+    calls = graph.find_nodes(op="call_function", target=autograd.grad)
+    return any(node.kwargs.get("create_graph") or any(node.args[4:5]) for node in calls)
 
 
 def _refuse(found: Matches, reason: str) -> list[Declined]:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.fx import Graph, Node
 
 from coda_inductor.epilogue.program import Formula
@@ -141,14 +140,13 @@ class _Attach(torch.autograd.Function):
         return logits.detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[2:]
-        operands = [saved.detach().requires_grad_(want) for saved, want in zip(ctx.saved_tensors, wanted, strict=True)]
-        values = dict(zip(_places(ctx.recipe), operands, strict=True))
+        wanted, twice = ctx.needs_input_grad[2:], torch.is_grad_enabled()
         with torch.enable_grad(), torch.autocast(d_logits.device.type, enabled=False):
-            logits = (
-                tree.replace(ctx.recipe, _Place, values.__getitem__).logits().view(d_logits.shape).to(d_logits.dtype)
-            )
-            found = iter(torch.autograd.grad(logits, [x for x in operands if x.requires_grad], d_logits))
+            # The search stops at these views, even where one operand was computed from another.
+            operands = [saved.view_as(saved) for saved in ctx.saved_tensors]
+            values = dict(zip(_places(ctx.recipe), operands, strict=True))
+            logits = tree.replace(ctx.recipe, _Place, values.__getitem__).logits().view(d_logits.shape)
+            inputs = [operand for operand, want in zip(operands, wanted, strict=True) if want]
+            found = iter(torch.autograd.grad(logits.to(d_logits.dtype), inputs, d_logits, create_graph=twice))
         return None, None, *(next(found) if want else None for want in wanted)

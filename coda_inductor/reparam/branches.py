@@ -98,7 +98,8 @@ class Rope(NamedTuple):
         rotated, vectors = self._rotated(z)
         dz, *shares = derive(rotated, tile(dy), [z, *(loaded for _, loaded in vectors)])
         product = z * dz if self.reads_z else None if y is None else tile(y) * tile(dy)
-        return [Slope(self.linears[0], dz, product)], [(v, s) for (v, _), s in zip(vectors, shares, strict=True)]
+        slope = Slope(self.linears[0], dz, product, mixed=True)
+        return [slope], [(v, s) for (v, _), s in zip(vectors, shares, strict=True)]
 
     def separated(self, y: Tensor) -> tuple[Tensor, ...]:
         """The results that take turns in `y`, as views."""

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from coda_inductor.epilogue.language import Expr, column, column_sum, gemm, row, row_sum, store, tile
+from coda_inductor.epilogue.language import Expr, call, column, column_sum, gemm, row, row_sum, store, tile
 from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam import norm as norms
 from coda_inductor.reparam import tree
@@ -109,6 +109,8 @@ class Slope(NamedTuple):
     """Anything whose row sums are those of ``z * dz``. It is read only if `Backward.sums_early`."""
     stored: Tensor | None = None
     """`dz`, where it is in memory already."""
+    mixed: bool = False
+    """Whether only the row sums of `product` are right, and not each of its elements."""
 
 
 class Backward:
@@ -142,7 +144,7 @@ class Backward:
         for part, results in zip(parts, computed, strict=True):
             for name, sums in self._sums.items():
                 sums += [results[name]] if name in results else []
-            for i, (linear, _, _, stored) in enumerate(part):
+            for i, (linear, _, _, stored, _) in enumerate(part):
                 dz = results["dz", i] if stored is None else stored
                 small_gradients(gradients, linear, dz, results.get(("bias", i)))
                 if self.sums_early and (adapter := linear.adapter) is not None:  # its share of z is not the norm's
@@ -154,7 +156,7 @@ class Backward:
         norm = self.source.norm
         results: Results = {}
         s, t = [], []
-        for i, (linear, dz, product, stored) in enumerate(part):
+        for i, (linear, dz, product, stored, mixed) in enumerate(part):
             if stored is None:
                 results["dz", i] = store(dz, linear.dtype)
             if gradients.wants(linear.bias):
@@ -162,7 +164,10 @@ class Backward:
             if norm is not None and self.sums_early:
                 assert product is not None
                 offset = norms.offset(norm, linear)
-                s.append(product if offset is None else product - dz * column(offset))
+                product = product if offset is None else product - dz * column(offset)
+                if linear.bias is not None and not mixed:  # A bias of -inf bans a column, and inf * 0 is NaN.
+                    product = call("where", call("eq", dz, 0.0), 0.0, product)
+                s.append(product)
                 t += [dz * column(norms.gain_image(norm, linear))] if norm.centred else []
         return results | {name: row_sum(total(values)) for name, values in (("s", s), ("t", t)) if values}
 

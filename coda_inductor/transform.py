@@ -93,9 +93,13 @@ def transform(
 def read_floats_first(graph: Graph) -> None:
     """Under ``dynamic=True`` a Python float arrives in a tensor, and is read just before its first use.
 
-    That is too late for a norm's eps, which the GEMM before the norm needs.
+    That is too late for a norm's eps, which the GEMM before the norm needs. Dynamo can also leave a size's placeholder
+    in the middle of the graph, where the rest of the pass takes every argument to exist from the start.
     """
     arguments = graph.find_nodes(op="placeholder")
+    for node in reversed(arguments):
+        if (first := next(iter(graph.nodes))) is not node:
+            first.prepend(node)
     for node in graph.find_nodes(op="call_method", target="item"):
         value, given = example(node), node.all_input_nodes[0].op == "placeholder"
         if given and isinstance(value, SymFloat) and not has_free_unbacked_symbols(value):

@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from bench import programs, quack_kernels
-from bench.kernel_timing import Call, error, interleaved
 from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.program import Op, Operand, Program
 from coda_inductor.lowering.choice import HOPPER, Target, family
-from coda_inductor.lowering.op import Kernel
-from coda_inductor.lowering.run import finish
+from coda_inductor.lowering.op import Kernel, finish
+from coda_inductor.lowering.timing import Call, error, interleaved
 
 COLUMNS = ("inductor", "quack", "triton", "cute")
 _TOLERANCE = 1e-2

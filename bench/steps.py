@@ -22,13 +22,13 @@ import torch
 from bench import step_run, step_table
 from bench.contenders import CONTENDERS
 from bench.turns import VARIABLE, Turns
-from bench.workloads import QUICK_WORKLOADS, WORKLOADS, Workload
+from bench.workloads import QUICK_WORKLOADS, SWEEP, WORKLOADS, Workload
 
 Job = tuple[str, list[str]]
 """A workload's name, and its contenders."""
 Results = dict[str, dict[str, Any]]
 
-_ALL_WORKLOADS = WORKLOADS | QUICK_WORKLOADS
+_ALL_WORKLOADS = WORKLOADS | SWEEP | QUICK_WORKLOADS
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUTE_DSL_CACHE_DIR", "CUDA_CACHE_PATH")
 _CONTEXT_BYTES = 2**30
 _COMPILED_SHARE_OF_EAGER = 0.75
@@ -37,7 +37,13 @@ _COMPILED_SHARE_OF_EAGER = 0.75
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.steps", description=__doc__)
     add = parser.add_argument
-    add("-w", "--workloads", nargs="+", metavar="NAME[:CONTENDER,...]", help=f"all, or of: {', '.join(_ALL_WORKLOADS)}")
+    add(
+        "-w",
+        "--workloads",
+        nargs="+",
+        metavar="NAME[:CONTENDER,...]",
+        help=f"all, sweep, or of: {', '.join(_ALL_WORKLOADS)}",
+    )
     add("-c", "--contenders", default="eager,inductor,tuned,liger,coda", help=f"all, or of: {','.join(CONTENDERS)}")
     add("--layers", type=int, help="replace each model's number of layers")
     add("--rounds", type=int, default=12, help="timed steps of each contender")
@@ -57,7 +63,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     for spec in args.workloads or (["1b", "8b-8l", "1b-prefill"] if args.device.type == "cuda" else ["tiny"]):
         workload, _, own = spec.partition(":")
         contenders = list(CONTENDERS) if (own or args.contenders) == "all" else (own or args.contenders).split(",")
-        for name in WORKLOADS if workload == "all" else [workload]:
+        for name in {"all": WORKLOADS, "sweep": SWEEP}.get(workload, [workload]):
             if unknown := ({name} - _ALL_WORKLOADS.keys()) | (set(contenders) - CONTENDERS.keys()):
                 parser.error(f"unknown workload or contender: {', '.join(sorted(unknown))} (see --help)")
             args.selected[name] = contenders

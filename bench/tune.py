@@ -14,12 +14,11 @@ from typing import Any
 import torch
 
 from bench import programs
-from bench.kernel_timing import Call, error, interleaved
 from bench.turns import Turns
 from coda_inductor.lowering.cute import cache, defaults
 from coda_inductor.lowering.cute.tiling import Layout, Tiling
-from coda_inductor.lowering.op import Kernel
-from coda_inductor.lowering.run import finish
+from coda_inductor.lowering.op import Kernel, finish
+from coda_inductor.lowering.timing import Call, error, interleaved
 
 SHAPES = ("1B", "8B", "135M", "1B@2048", "1B@512", "1B@128")
 TUNED = [name for name in programs.PROGRAMS if name != "bare"]

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
+# The layers of SmolLM2-135M, Llama-3.2-1B, Llama-3-8B and Llama-3-70B: MLP width, head size, KV heads, and how many.
+_SWEPT = {576: (1536, 64, 3, 2), 2048: (8192, 64, 8, 2), 4096: (14336, 128, 8, 2), 8192: (28672, 128, 8, 1)}
+
 MODELS: dict[str, dict[str, Any]] = {
     "Llama-3.2-1B": {
         "model_type": "llama",
@@ -74,6 +77,20 @@ MODELS: dict[str, dict[str, Any]] = {
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 8192,
         "tie_word_embeddings": True,
+    },
+    **{
+        f"Llama of width {width}": {
+            "model_type": "llama",
+            "vocab_size": 4 * width,
+            "hidden_size": width,
+            "intermediate_size": inner,
+            "num_hidden_layers": layers,
+            "num_attention_heads": width // head,
+            "num_key_value_heads": kv,
+            "head_dim": head,
+            "tie_word_embeddings": True,
+        }
+        for width, (inner, head, kv, layers) in _SWEPT.items()
     },
     "tiny Llama": {
         "model_type": "llama",
@@ -200,5 +217,10 @@ WORKLOADS = {
     "1b-lora-autocast": replace(_1B, lora=True, autocast=True),
     "qwen3": Workload("Qwen3-1.7B", 4, 2048),
     "gemma2": Workload("Gemma-2-2B", 2, 2048),
+}
+SWEEP = {
+    f"{width}@{tokens}": Workload(f"Llama of width {width}", max(1, tokens // 2048), min(tokens, 2048))
+    for width in _SWEPT
+    for tokens in (16, 128, 512, 2048, 8192, 65536)
 }
 QUICK_WORKLOADS = {"tiny": _TINY, "tiny-padded": replace(_TINY, batch="padded")}

@@ -41,9 +41,10 @@ class Backend:
         settings = private.inductor_settings(mode, others)
         cudagraphs = bool(private.inductor_setting("triton.cudagraphs", settings))
         self._used_cuda_graphs |= cudagraphs
+        search = bool(private.inductor_setting("max_autotune", settings))
 
         dumping = ours.dump and (dump.into(ours.dump), snapshot.Snapshot.of(module))
-        transformed = transform(module, ours, cudagraphs=cudagraphs)
+        transformed = transform(module, ours, cudagraphs=cudagraphs, search=search)
         self._log.graph(module, ours, transformed)
         settings |= _settings_for(transformed, ours, settings)
         after = snapshot.code(module) if dumping else ""

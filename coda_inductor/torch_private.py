@@ -24,7 +24,7 @@ def current_device() -> int:
     return torch._C._cuda_getDevice()
 
 
-empty_strided_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
+empty_strided_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 """Takes sizes, strides and a dtype, allocates on the current device, and skips the dispatcher."""
 
 # Attention kernels that give their log-sum-exp, their backwards, and the choice that the public function makes.

@@ -55,10 +55,15 @@ class Transformed:
 
 
 def transform(
-    module: GraphModule, options: Options, target: Target | None = None, *, cudagraphs: bool = False
+    module: GraphModule,
+    options: Options,
+    target: Target | None = None,
+    *,
+    cudagraphs: bool = False,
+    search: bool = False,
 ) -> Transformed:
     """`target` defaults to each site's own device. Raises `KernelUnavailable` if a forced family cannot run there."""
-    result, trials = Transformed(), Trials(target or options.kernels)
+    result, trials = Transformed(), Trials(target or options.kernels, search=search)
     boundary, reread = Boundary.of(module.graph), set()
     bodies = list(_bodies(module, "", (), set()))
     twice = any(_differentiates_twice(body.graph) for _, body, _ in bodies)

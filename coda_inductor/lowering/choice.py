@@ -27,10 +27,14 @@ class KernelUnavailable(RuntimeError):
 
 
 class Target(NamedTuple):
-    """The value of ``coda.kernels``, and the GPU's compute capability (90 for Hopper; None without an NVIDIA GPU)."""
-
     kernels: str
+    """The value of ``coda.kernels``."""
     capability: int | None
+    """The GPU's compute capability: 90 for Hopper, and None without an NVIDIA GPU."""
+    search: bool = False
+    """Whether to time some tilings, where the default one would do."""
+    rows: int | None = None
+    """How many rows to expect where their number is symbolic. None for many."""
 
     @staticmethod
     def on(device: torch.device, kernels: str) -> Target:

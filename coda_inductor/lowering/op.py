@@ -68,6 +68,15 @@ class Kernel:
         self._launchers[device](operands, outputs)
 
 
+def finish(program: Program, buffers: Sequence[Tensor]) -> list[Tensor]:
+    """Combines the tiles' partial results. Inductor fuses this with whatever reads them."""
+    sinks = [output.sink for part in program.parts for output in part.outputs]
+    return [
+        buffer if sink == "store" else buffer.logsumexp(0) if sink == "row_logsumexp" else buffer.sum(0)
+        for sink, buffer in zip(sinks, buffers, strict=True)
+    ]
+
+
 kernels: dict[tuple[str, str], Kernel] = {}
 """Every kernel that this process has traced or run."""
 

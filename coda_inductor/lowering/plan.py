@@ -60,6 +60,9 @@ class Family(Protocol):
     def plan(self, program: Program, rows: int | None, capability: int) -> Plan:
         """The default tiling for that many rows (None: unknown). Raises a `Refusal` if the family cannot run it."""
 
+    def candidates(self, program: Program, rows: int, capability: int) -> list[Plan]:
+        """A few tilings that may be faster than the default."""
+
     def launcher(self, program: Program, plan: Plan) -> Launcher:
         """A kernel for any number of rows, on the current device."""
 

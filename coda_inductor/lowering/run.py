@@ -12,9 +12,10 @@ from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.build import build
 from coda_inductor.epilogue.language import Result
 from coda_inductor.epilogue.program import Program
-from coda_inductor.lowering import op  # noqa: F401 (registers coda::launch)
-from coda_inductor.lowering.choice import Target, choose
-from coda_inductor.lowering.plan import Plan
+from coda_inductor.lowering import search
+from coda_inductor.lowering.choice import Target, choose, family
+from coda_inductor.lowering.op import finish
+from coda_inductor.lowering.plan import FEW_ROWS, Plan
 
 
 class Launch(NamedTuple):
@@ -50,7 +51,10 @@ def run(target: Target, *parts: Sequence[Result]) -> list[list[Tensor]]:
     program, operands = build(*parts)
     size = operands[program.row_operand].shape[0]
     rows = size if isinstance(size, int) else None
-    plan = choose(program, rows, target)
+    plan = choose(program, target.rows if rows is None else rows, target)
+    if target.search and target.capability and plan and program.a and rows and rows > FEW_ROWS:
+        plans = family(plan.family).candidates(program, rows, target.capability)
+        plan = search.fastest(program, rows, tuple(dict.fromkeys((plan, *plans))))
     if (launches := _recorded.get()) is not None:
         launches.append(Launch(program, plan, rows))
     if plan is None:
@@ -58,12 +62,3 @@ def run(target: Target, *parts: Sequence[Result]) -> list[list[Tensor]]:
     else:
         flat = iter(finish(program, torch.ops.coda.launch(operands, program.dumps(), plan.dumps())))
     return [[next(flat) for _ in part] for part in parts]
-
-
-def finish(program: Program, buffers: Sequence[Tensor]) -> list[Tensor]:
-    """Combines the tiles' partial results. Inductor fuses this with whatever reads them."""
-    sinks = [output.sink for part in program.parts for output in part.outputs]
-    return [
-        buffer if sink == "store" else buffer.logsumexp(0) if sink == "row_logsumexp" else buffer.sum(0)
-        for sink, buffer in zip(sinks, buffers, strict=True)
-    ]

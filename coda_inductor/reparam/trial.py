@@ -13,6 +13,7 @@ from coda_inductor import torch_private as private
 from coda_inductor.findings import Refusal
 from coda_inductor.graphs import example
 from coda_inductor.lowering.choice import Target
+from coda_inductor.lowering.plan import FEW_ROWS
 from coda_inductor.lowering.run import Launch, recording
 from coda_inductor.reparam import call, codes, tree
 from coda_inductor.reparam.differentiable import saving
@@ -32,9 +33,9 @@ class Trial(NamedTuple):
 class Trials:
     """Sites that differ only in which nodes they read share one trial, so a model costs as many as one layer."""
 
-    def __init__(self, target: Target | str) -> None:
+    def __init__(self, target: Target | str, *, search: bool = False) -> None:
         """`target` is one for every site, or the value of ``coda.kernels`` to use on each site's own device."""
-        self._target = target
+        self._target, self._search = target, search
         self.targets: set[Target] = set()
         self._known: dict[str, Trial | Refusal] = {}
 
@@ -42,8 +43,9 @@ class Trials:
         """Raises the `Refusal` of a kernel that should not run the site."""
         device = example(site.input).device
         target = Target.on(device, self._target) if isinstance(self._target, str) else self._target
-        self.targets.add(target)
         trains = any(example(output).requires_grad for output in site.outputs)
+        target = target._replace(search=self._search, rows=None if trains else _decoded_rows(example(site.input)))
+        self.targets.add(target)
         nodes: dict[Node, int] = {}
         signature = tree.replace(site.region, Node, lambda n: (nodes.setdefault(n, len(nodes)), _kind(example(n))))
         key = repr((trains, signature))
@@ -72,6 +74,14 @@ class Trials:
                 )
         size = sum(private.number_hint(tensor.numel()) * tensor.element_size() for tensor in saved)
         return Trial(target, returned, tuple(forward), tuple(backward), size)
+
+
+def _decoded_rows(x: Tensor) -> int | None:
+    """A batch of single tokens stays small when its size changes. A sequence need not."""
+    if x.dim() != 3 or not isinstance(x.shape[0], torch.SymInt) or str(x.shape[1]) != "1":
+        return None
+    hint = private.number_hint(x.shape[0])
+    return FEW_ROWS if hint is not None and hint <= FEW_ROWS else None
 
 
 def _kind(value: Any) -> Any:

@@ -30,8 +30,7 @@ from coda_inductor.epilogue.language import (
     tile,
 )
 from coda_inductor.epilogue.program import ARITY, Pairing
-from coda_inductor.lowering.op import Kernel
-from coda_inductor.lowering.run import finish
+from coda_inductor.lowering.op import Kernel, finish
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FP32_NOISE = 1e-5

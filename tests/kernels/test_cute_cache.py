@@ -38,7 +38,7 @@ def test_a_kernel_is_read_back_and_a_damaged_one_is_rebuilt(traces):
     cache.path(plain).write_bytes(whole[: len(whole) // 2])
     assert callable(cache.load(plain))
     assert len(traces) == 2
-    assert cache._read(cache.path(plain))
+    assert cache.files.read(cache.path(plain))
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(traces, tmp_path):

@@ -5,8 +5,7 @@ import torch
 
 from coda_inductor.epilogue import reference
 from coda_inductor.lowering.choice import Target, family
-from coda_inductor.lowering.op import Kernel
-from coda_inductor.lowering.run import finish
+from coda_inductor.lowering.op import Kernel, finish
 from tests.kernels import cases
 
 pytestmark = pytest.mark.parametrize(

@@ -1,9 +1,7 @@
-"""Compiled kernels, in this process and on disk. The files are only a cache: a missing or damaged one is rebuilt."""
+"""Compiled kernels, in this process and on disk."""
 
 import functools
 import hashlib
-import logging
-import os
 import shlex
 import tempfile
 import threading
@@ -14,18 +12,16 @@ import cutlass
 import tvm_ffi
 from cutlass import cute
 
-from coda_inductor import torch_private
 from coda_inductor.epilogue import program as program_module
 from coda_inductor.epilogue.program import Program
+from coda_inductor.lowering import files
 from coda_inductor.lowering.cute import kernel
 from coda_inductor.lowering.cute.tiling import Layout, Tiling
 from coda_inductor.lowering.plan import Binary
 
 _NOT_IN_KERNELS = ("defaults", "family", "limits")
 _ENTRY = "coda_launch"
-_DIGEST_BYTES = hashlib.sha256().digest_size
 
-log = logging.getLogger(__name__)
 _loaded: dict[Layout, Callable[..., None]] = {}
 _lock = threading.Lock()  # The DSL traces through global state, and autograd launches from a thread for each GPU.
 
@@ -41,8 +37,8 @@ def layout_of(program: Program, tiling: Tiling) -> Layout:
 def load(layout: Layout) -> Callable[..., None]:
     with _lock:
         if layout not in _loaded:
-            built = None if _read(file := path(layout)) else build(layout)[0]
-            if built is None or _read(file):  # The function in the file has no Python around it.
+            built = None if files.read(file := path(layout)) else build(layout)[0]
+            if built is None or files.read(file):  # The function in the file has no Python around it.
                 built = cute.runtime.load_module(str(file), enable_tvm_ffi=True)[_ENTRY]
             _loaded[layout] = built
         return _loaded[layout]
@@ -50,7 +46,7 @@ def load(layout: Layout) -> Callable[..., None]:
 
 def ptx(layout: Layout) -> str:
     with _lock:
-        return _read(path(layout).with_suffix(".ptx")).decode() or build(layout)[1].ptx
+        return files.read(path(layout).with_suffix(".ptx")).decode() or build(layout)[1].ptx
 
 
 def build(layout: Layout) -> tuple[Callable[..., None], Binary]:
@@ -61,36 +57,14 @@ def build(layout: Layout) -> tuple[Callable[..., None], Binary]:
         binary = Binary(compiled.__cubin__, compiled.__ptx__, layout.shared_bytes)
         exported = Path(scratch, "kernel.o")
         compiled.export_to_c(object_file_path=str(exported), function_name=_ENTRY)
-        try:
-            _write(path(layout), exported.read_bytes())
-            _write(path(layout).with_suffix(".ptx"), binary.ptx.encode())
-        except OSError as error:
-            log.info("a compiled kernel is not kept on disk: %s", error)
+        files.write(path(layout), exported.read_bytes())
+        files.write(path(layout).with_suffix(".ptx"), binary.ptx.encode())
     return compiled, binary
 
 
 def path(layout: Layout) -> Path:
     key = hashlib.sha256(f"{_toolchain()} {layout.program.dumps()} {layout.tiling}".encode()).hexdigest()
-    return Path(torch_private.cache_directory(), "coda", f"{key[:40]}.o")
-
-
-def _write(file: Path, content: bytes) -> None:
-    """A digest follows the content. The loader of object files passes over it."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-        draft = Path(scratch, file.name)
-        draft.write_bytes(content + hashlib.sha256(content).digest())
-        os.replace(draft, file)
-
-
-def _read(file: Path) -> bytes:
-    """Empty if the file is missing or damaged."""
-    try:
-        whole = file.read_bytes()
-    except OSError:
-        return b""
-    content, digest = whole[:-_DIGEST_BYTES], whole[-_DIGEST_BYTES:]
-    return content if hashlib.sha256(content).digest() == digest else b""
+    return files.directory() / f"{key[:40]}.o"
 
 
 @functools.cache

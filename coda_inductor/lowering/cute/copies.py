@@ -20,7 +20,8 @@ class Box(NamedTuple):
     dtype: str
     direction: str
     """``load``, ``multicast`` or ``store``."""
-    streaming: bool = False
+    eviction: str = ""
+    """``first`` or ``last``: when the L2 cache should drop it, if not in the usual order."""
 
     @property
     def row_bytes(self) -> int:
@@ -74,9 +75,11 @@ class Copier(NamedTuple):
         cute.prefetch(self.atom, self._ends(Int32(0), row, column)[1])
 
     def _policy(self) -> dict[str, Any]:
-        if not self.box.streaming:
+        if not self.box.eviction:
             return {}
-        return {"cache_policy": dsl.ptx("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", [Int64])[0]}
+        return {
+            "cache_policy": dsl.ptx(f"createpolicy.fractional.L2::evict_{self.box.eviction}.b64 $0, 1.0;", [Int64])[0]
+        }
 
     def _ends(self, address: Any, row: Any, column: Any) -> tuple[Any, Any]:
         box = self.box

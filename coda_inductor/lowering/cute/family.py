@@ -8,13 +8,21 @@ from torch import Tensor
 from coda_inductor import torch_private
 from coda_inductor.epilogue.program import ITEMSIZE, Program
 from coda_inductor.lowering.cute import cache, defaults, limits
-from coda_inductor.lowering.cute.tiling import Tiling
+from coda_inductor.lowering.cute.tiling import Layout, Tiling
 from coda_inductor.lowering.plan import Binary, Launcher, Plan
+
+_SEARCHED = 4
+"""Each takes some seconds to compile."""
 
 
 def plan(program: Program, rows: int | None, capability: int) -> Plan:
     limits.check(program)
     return defaults.plan(program, rows)
+
+
+def candidates(program: Program, rows: int, capability: int) -> list[Plan]:
+    layouts = (Layout(program, tiling) for tiling in dict.fromkeys(defaults.ranked(defaults.Work.of(program, rows))))
+    return [layout.plan() for layout in layouts if layout.refusal() is None][:_SEARCHED]
 
 
 def launcher(program: Program, plan: Plan) -> Launcher:

@@ -62,7 +62,7 @@ def _name(layout: Layout) -> str:
 
 def _matrices(layout: Layout, arguments: Arguments) -> dict[int, tuple[Box, Any, Any]]:
     """Each buffer that bulk copies move: its box, and its rows and columns as it lies in memory."""
-    program, step, streaming = layout.program, layout.tiling.step, bool(layout.tiling.streaming)
+    program, step, streaming = layout.program, layout.tiling.step, "first" * layout.tiling.streaming
     found = {}
 
     def multiplied(index: int, extent: Any, depth: Any) -> None:
@@ -79,7 +79,7 @@ def _matrices(layout: Layout, arguments: Arguments) -> dict[int, tuple[Box, Any,
         for index in layout.loads(part):
             operand = program.operands[index]
             whole = operand.width == part.width  # and not a table, which many tiles read
-            box = Box(WARP_ROWS, step, operand.dtype, "load", streaming and whole)
+            box = Box(WARP_ROWS, step, operand.dtype, "load", streaming if whole else "")
             found[index] = (box, arguments.rows, width if whole else operand.width)
         for output in part.outputs:
             if output.sink == "store":

@@ -20,9 +20,10 @@ def operand_box(layout: Layout, index: int) -> Box:
     is_a = operand.role == "a"
     extent, sharers = (layout.rows, layout.tiling.cluster_n) if is_a else (layout.columns, layout.tiling.cluster_m)
     direction = "multicast" if sharers > 1 else "load"
+    eviction = {1: "last", -1: "first", 0: ""}[layout.tiling.keep_a if is_a else layout.tiling.keep_b]
     if operand.transposed:
-        return Box(TILE_K // sharers, 32 if extent % 64 else 64, operand.dtype, direction)
-    return Box(extent // sharers, TILE_K, operand.dtype, direction)
+        return Box(TILE_K // sharers, 32 if extent % 64 else 64, operand.dtype, direction, eviction)
+    return Box(extent // sharers, TILE_K, operand.dtype, direction, eviction)
 
 
 def produce(context: Context) -> None:

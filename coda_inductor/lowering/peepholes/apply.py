@@ -7,10 +7,7 @@ from coda_inductor.lowering.peepholes.launches import short_calls
 
 
 def apply(graph: Graph) -> None:
-    calls = [partials.absorb(call) for call in list(short_calls(graph))]
-    wrote = False
-    for call in calls:
-        # An earlier call's results may have been replaced since these operands were read.
-        wrote |= slots.absorb(call._replace(operands=list(call.node.args[0])))
-    if wrote:
+    for call in short_calls(graph):
+        partials.absorb(call)
+    if sum(slots.absorb(call) for call in short_calls(graph)):
         slots.merge_counters(graph)

@@ -29,6 +29,7 @@ def is_short(program: Program, plan: Plan) -> bool:
 
 
 def short_calls(graph: Graph) -> Iterator[Call]:
+    """Each is read when its turn comes, so it shows the edits made for those before it."""
     for node in graph.find_nodes(op="call_function", target=LAUNCH):
         operands, program, plan = node.args
         call = Call(node, list(operands), Program.loads(program), Plan.loads(plan))

@@ -27,7 +27,7 @@ _MOST_LOADED = 8192
 """For one tile. More would not stay in registers."""
 
 
-def absorb(call: Call) -> Call:
+def absorb(call: Call) -> None:
     program, rows = call.program, call.plan.rows
     absorbed = {
         i: node
@@ -35,7 +35,7 @@ def absorb(call: Call) -> Call:
         if operand.role == "row" and _follows_from_partials(node, rows)
     }
     if not absorbed:
-        return call
+        return
     # The operands are numbered anew, without the absorbed ones and with the partial sums last.
     kept = [i for i in range(len(call.operands)) if i not in absorbed]
     nodes, operands = [call.operands[i] for i in kept], [program.operands[i] for i in kept]
@@ -77,7 +77,6 @@ def absorb(call: Call) -> Call:
     program = program._replace(operands=tuple(operands), a=tuple(map(kept.index, program.a)), parts=parts)
     call.node.args = (nodes, program.dumps(), call.plan.dumps())
     pin_strides(call.node)
-    return call._replace(operands=nodes, program=program)
 
 
 def _follows_from_partials(node: Node, rows: int) -> bool:

@@ -33,7 +33,7 @@ class _Write(NamedTuple):
 
 def absorb(call: Call) -> bool:
     """Replaces `call` with one that writes in place, and tells whether it did."""
-    results = {user.args[1]: user for user in call.node.users}
+    results: dict[Any, Node] = {user.args[1]: user for user in call.node.users}
     sinks = [output.sink for part in call.program.parts for output in part.outputs]
     if len(results) != len(sinks) or len(results) != len(call.node.users):
         return False
@@ -45,7 +45,7 @@ def absorb(call: Call) -> bool:
 
     graph = call.node.graph
     with graph.inserting_before(call.node):
-        outputs = [
+        outputs: list[Any] = [
             writes[i].buffer if i in writes else _allocate(graph, call, value(results[i])) for i in range(len(sinks))
         ]
         if None in outputs:

@@ -10,6 +10,10 @@ def plan(program: Program, rows: int | None, capability: int) -> Plan:
     return tiling.choose(program, rows, capability).plan()
 
 
+def candidates(program: Program, rows: int, capability: int) -> list[Plan]:
+    return [each.plan() for each in tiling.neighbours(program, tiling.choose(program, rows, capability))]
+
+
 def launcher(program: Program, plan: Plan) -> Launcher:
     kind = launch.Interpreted if device.INTERPRETED else launch.Compiled
     return kind(program, tiling.Tiling.of(plan))

@@ -98,6 +98,16 @@ def choose(program: Program, rows: int | None, capability: int) -> Tiling:
     return _streaming(program, tiling, period, capability) if bucket <= FEW_ROWS else tiling
 
 
+def neighbours(program: Program, tiling: Tiling) -> list[Tiling]:
+    """Variants that need no more shared memory."""
+    found = [tiling._replace(persistent=0), tiling._replace(rows=max(16, tiling.rows // 2), warps=4, persistent=0)]
+    if tiling.depth > 32:
+        found.append(tiling._replace(depth=tiling.depth // 2, stages=tiling.stages + 1))
+    if (half := tiling.lanes // 2) >= 64 and all(half % part.period == 0 for part in program.parts):
+        found.append(tiling._replace(columns=half, lanes=half, strip=min(tiling.strip, half), persistent=0))
+    return found
+
+
 def _streaming(program: Program, tiling: Tiling, period: int, capability: int) -> Tiling:
     """With few rows the time is that of reading B, so every multiprocessor needs many bytes of it under way."""
     first = program.parts[0]

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -57,12 +57,12 @@ def interleaved(calls: dict[Name, Call], rounds: int) -> dict[Name, list[float]]
     }
 
 
-def _graphed(call: Call, pool: tuple[int, int]) -> Call:
+def _graphed(call: Call, pool: Any) -> Call:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         call()
-        graph.capture_begin(pool)
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         for _ in range(_GRAPHED_CALLS):
             call()
         graph.capture_end()

@@ -1,0 +1,39 @@
+"""The backend's files in Inductor's cache. They are only a cache: a missing or damaged one is made again."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+from coda_inductor import torch_private
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+log = logging.getLogger(__name__)
+
+
+def directory() -> Path:
+    return Path(torch_private.cache_directory(), "coda")
+
+
+def write(file: Path, content: bytes) -> None:
+    """In one step, if at all. A digest follows the content, which the loader of object files passes over."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+            draft = Path(scratch, file.name)
+            draft.write_bytes(content + hashlib.sha256(content).digest())
+            os.replace(draft, file)
+    except OSError as error:
+        log.info("%s is not kept on disk: %s", file.name, error)
+
+
+def read(file: Path) -> bytes:
+    """Empty if the file is missing or damaged."""
+    try:
+        whole = file.read_bytes()
+    except OSError:
+        return b""
+    content, digest = whole[:-_DIGEST_BYTES], whole[-_DIGEST_BYTES:]
+    return content if hashlib.sha256(content).digest() == digest else b""

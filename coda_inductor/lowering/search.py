@@ -1,0 +1,74 @@
+"""Under ``mode="max-autotune"``: times a few plans for a program on scratch buffers, and keeps the fastest on disk."""
+
+import functools
+import hashlib
+import logging
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from coda_inductor import torch_private as private
+from coda_inductor.epilogue.program import Program
+from coda_inductor.lowering import files, timing
+from coda_inductor.lowering.op import Kernel, finish
+from coda_inductor.lowering.plan import Plan
+
+_ROUNDS = 3
+_MARGIN = 0.98
+"""A smaller gain over the default is likely to be noise."""
+_TOLERANCE = 1e-2
+
+log = logging.getLogger(__name__)
+
+
+@functools.cache
+def fastest(program: Program, rows: int, plans: tuple[Plan, ...]) -> Plan:
+    """The first of `plans` is the default. The current GPU must be of the kind that they are for."""
+    bucket = 1 << (rows - 1).bit_length()
+    facts = (program.dumps(), bucket, sorted(plan.dumps() for plan in plans), torch.cuda.get_device_name())
+    file = Path(files.directory(), f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:40]}.plan")
+    if kept := files.read(file):
+        return Plan.loads(kept.decode())
+    try:
+        with private.real_tensors(), torch.no_grad(), torch.autocast("cuda", enabled=False):
+            times = _measure(program, rows, plans)
+    except torch.OutOfMemoryError:
+        log.info("there is no memory to search for a tiling, so the default one runs")
+        return plans[0]
+    best = min(times, key=lambda plan: times[plan] * (_MARGIN if plan == plans[0] else 1))
+    files.write(file, best.dumps().encode())
+    return best
+
+
+def _measure(program: Program, rows: int, plans: Sequence[Plan]) -> dict[Plan, float]:
+    operands = _scratch(program, rows)
+    kernels = [Kernel(program, plan) for plan in plans]
+    expected = finish(program, kernels[0](operands))
+
+    def agrees(kernel: Kernel) -> bool:
+        pairs = zip(finish(program, kernel(operands)), expected, strict=True)
+        return all(timing.error(got, want) < _TOLERANCE for got, want in pairs)
+
+    calls: dict[Plan, timing.Call] = {
+        kernel.plan: functools.partial(kernel, operands) for kernel in kernels if kernel is kernels[0] or agrees(kernel)
+    }
+    return {plan: statistics.median(times) for plan, times in timing.interleaved(calls, _ROUNDS).items()}
+
+
+def _scratch(program: Program, rows: int) -> list[Tensor]:
+    """Random operands, from a generator of their own. Zeros would draw less power, and so run faster."""
+    generator = torch.Generator("cuda").manual_seed(0)
+    heights = {b: part.width for part in program.parts for terms in part.b for b in terms}
+    tensors = []
+    for i, (role, dtype, width, transposed) in enumerate(program.operands):
+        shape = {"row": (rows,), "column": (width,)}.get(role, (heights.get(i, rows), width))
+        tensor = torch.empty(shape[:: -1 if transposed else 1], dtype=getattr(torch, dtype), device="cuda")
+        if role in ("a", "b"):
+            tensor.normal_(std=width**-0.25, generator=generator)
+        else:
+            tensor.uniform_(0.5, 1.5, generator=generator)
+        tensors.append(tensor.t() if transposed else tensor)
+    return tensors

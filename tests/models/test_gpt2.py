@@ -20,12 +20,15 @@ def test_gradients_are_as_exact_as_eagers():
         ids = AutoTokenizer.from_pretrained(NAME)(NEW, return_tensors="pt").input_ids
     except OSError as failure:
         pytest.skip(f"{NAME} cannot be loaded: {failure}")
+    # A row's first token has the outliers and most of the error, so one row would compare two single roundings.
+    ids = ids[0, :40].view(10, 4)
     model.loss_type = "ForCausalLM"  # Without it, transformers logs a warning between the head and the loss.
-    stream = model(ids, output_hidden_states=True).hidden_states[-2].abs()
+    stream = model.transformer(ids, output_hidden_states=True).hidden_states[-2].abs()
     assert stream.max() > 1000 * stream.median()
     backend = Traced(disable="mask")
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     ratios = error_ratios(model, compiled, input_ids=ids, labels=ids, use_cache=False)
     assert backend.fused == {"layernorm": 2 * LAYERS + 1, "activation": LAYERS, "residual": 2 * LAYERS, "loss": 1}
+    print(f"logits {ratios['logits']:.2f}, median {statistics.median(ratios.values()):.2f}")
     assert ratios["logits"] <= 1.25
     assert statistics.median(ratios.values()) <= 1.25

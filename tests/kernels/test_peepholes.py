@@ -1,0 +1,97 @@
+"""Each peephole beside its near misses, on the ATen graph that Inductor would hand it."""
+
+import os
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import remove_noop_ops
+
+from coda_inductor.epilogue import reference
+from coda_inductor.epilogue.program import Program
+from coda_inductor.lowering.peepholes.apply import apply
+from coda_inductor.options import Options
+from coda_inductor.transform import transform
+
+pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
+F = torch.nn.functional
+
+
+def edited(function, *inputs):
+    """The launches that remain, once the results and every write have been found equal to eager's."""
+    graphs = []
+
+    def compiler(module, _):
+        remove_noop_ops(module.graph)
+        apply(module.graph)
+        module.graph.lint()
+        module.recompile()
+        graphs.append(module.graph)
+        return make_boxed_func(module.forward)
+
+    def backend(module, examples):
+        transform(module, Options("triton"))
+        settings = {"decompositions": select_decomp_table(), "keep_inference_input_mutations": True}
+        return aot_autograd(fw_compiler=compiler, **settings)(module, examples)
+
+    copies = [x.clone() for x in inputs]
+    with torch.no_grad():
+        found = torch.compile(function, backend=backend, fullgraph=True)(*inputs)
+        torch.testing.assert_close((found, inputs), (function(*copies), tuple(copies)), rtol=1e-4, atol=1e-4)
+    returned = found if isinstance(found, tuple) else (found,)
+    assert not any(x.untyped_storage() is y.untyped_storage() for x in returned for y in inputs)
+    return [node for node in graphs[0].nodes if getattr(node.target, "namespace", "") == "coda"]
+
+
+def write(y, cache, at):
+    return cache.index_copy_(2, at, y.view(2, 1, 2, 16).transpose(1, 2))
+
+
+WRITES = {
+    "heads first": (True, lambda y, c, at: write(y, c, at).sum(2)),
+    "slots first": (True, lambda y, c, at: c.index_copy_(1, at, y.view(2, 1, 2, 16)).sum(1)),
+    "from the end": (True, lambda y, c, at: c.__setitem__((slice(None), at), y.view(2, 1, 2, 16)) or c.sum(1)),
+    "rows and heads swapped": (False, lambda y, c, at: write(y.view(2, 2, 16).transpose(0, 1).contiguous(), c, at) + 0),
+    "heads and rows swapped": (False, lambda y, c, at: c.index_copy_(2, at, y.view(2, 2, 1, 16).transpose(0, 1)) + 0),
+    "along the batch": (False, lambda y, c, at: c.index_copy_(0, at, y.view(1, 2, 2, 16)).sum(0)),
+    "added": (False, lambda y, c, at: c.index_add_(1, at, y.view(2, 1, 2, 16)).sum(1)),
+    "old value read": (False, lambda y, c, at: c.sum(2) + write(y, c, at).sum(2)),
+    "second reader": (False, lambda y, c, at: (write(y, c, at).sum(2), y * 2)),
+    "written twice": (False, lambda y, c, at: write(y, c, at).mul_(2).sum(2)),
+    "copy returned": (False, lambda y, c, at: write(y, c, at).clone()),
+    "not in place": (False, lambda y, c, at: c.index_copy(1, at, y.view(2, 1, 2, 16)).sum(1)),
+}
+
+
+def decode_step(tail):
+    return lambda x, weight, cache, at: tail(F.linear(F.rms_norm(x, (32,)), weight), cache, at)
+
+
+def operands(position=1):
+    return torch.randn(2, 1, 32), torch.randn(32, 32), torch.randn(2, 2, 2, 16), torch.tensor([position])
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_only_a_plain_write_to_one_slot_moves_into_the_launch(name):
+    moves, tail = WRITES[name]
+    (launch,) = edited(decode_step(tail), *operands(-2 if name == "from the end" else 1))
+    assert (launch.target is torch.ops.coda.launch_into.default) == moves
+
+
+def test_a_position_past_the_last_slot_is_an_error():
+    with pytest.raises(Exception, match="index out of bounds"):
+        edited(decode_step(WRITES["heads first"][1]), *operands(2))
+
+
+def test_a_norms_statistic_is_finished_by_the_launch_that_reads_it():
+    def block(x, h, first, second):
+        return F.linear(F.rms_norm(h + F.linear(x, first), (96,), eps=0.3), second)
+
+    _, launch = edited(block, torch.randn(3, 32), torch.randn(3, 96), torch.randn(96, 32), torch.randn(40, 96))
+    program = Program.loads(launch.args[1])
+    assert [(x.role, x.width) for x in program.operands] == [("a", 96), ("b", 96), ("partials", 3)]
+    a, b, partials = tensors = [torch.randn(3, 96), torch.randn(40, 96), torch.rand(3, 3)]
+    expected = a @ b.T * torch.rsqrt(partials.sum(0) / 96 + 0.3)[:, None]
+    torch.testing.assert_close(reference.evaluate(program, tensors), [expected])

@@ -38,3 +38,6 @@ def _version(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
+
+
+installation()  # Now, while the files are those that were imported: an upgrade may replace them at any time.

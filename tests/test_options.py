@@ -20,6 +20,12 @@ def test_values_in_any_case_and_with_stray_spaces():
     assert split(given) == (Options("triton", {"rope", "loss"}, Path("Out").absolute()), {"max_autotune": True})
 
 
+def test_variables_in_any_case_and_with_stray_spaces(monkeypatch):
+    for name, value in {"CODA_KERNELS": "\tReference\n", "CODA_DISABLE": " Mask ,GATED ", "CODA_DUMP": "  "}.items():
+        monkeypatch.setenv(name, value)
+    assert split({})[0] == Options("reference", {"mask", "gated"}, None)
+
+
 def test_kinds_as_a_list():
     assert split({"coda.disable": ["Mask", "gated"]})[0].disable == {"mask", "gated"}
 

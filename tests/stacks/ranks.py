@@ -2,13 +2,13 @@
 
 import copy
 import logging
-import sys
 
 import torch
 import torch.distributed as dist
 from support import Traced, assert_same, llama_counts, tiny_llama
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from coda_inductor.debug.log import Log
@@ -43,27 +43,36 @@ def fsdp(model, backend):
     return fully_shard(model, mesh=mesh)
 
 
-def main(rank, store):
+def tensor_parallel(model, backend):
+    plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+    for layer in model.model.layers:
+        parallelize_module(layer.mlp, dist.init_device_mesh("cpu", (2,)), plan)
+    return torch.compile(model, backend=backend, fullgraph=True)
+
+
+def main():
     logging.basicConfig()
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    dist.init_process_group("gloo")
     torch.manual_seed(0)
     # Gate, up and down each fill one of DDP's buckets.
     start, ids = tiny_llama(num_hidden_layers=1, intermediate_size=8192), torch.randint(96, (4, 9))
     whole = copy.deepcopy(start)
     expected = gradients(whole, whole, ids)
+    share = ids.chunk(2)[dist.get_rank()]
 
-    def run(wrap):
+    def run(wrap, ids=share):
         torch.compiler.reset()
         model, backend = copy.deepcopy(start), Logged()
-        assert_same(gradients(model, wrap(model, backend), ids.chunk(2)[rank]), expected, 2e-5)
+        assert_same(gradients(model, wrap(model, backend), ids), expected, 2e-5)
         return backend
 
     assert len(run(ddp).results) > 1
     with torch._dynamo.config.patch(optimize_ddp=False):
         assert run(ddp).fused == llama_counts(1)
     assert run(fsdp).fused == {"rmsnorm": 2, "residual": 2, "gated": 1, "rope": 1}
+    assert run(tensor_parallel, ids).fused == {"rmsnorm": 2, "residual": 1, "rope": 1, "loss": 1}
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main()

@@ -8,13 +8,35 @@ import pytest
 import torch
 from support import Traced, assert_same, batch, check, error, error_ratios, llama_counts, step, tiny_llama
 
+from coda_inductor.lowering.choice import Target
+
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class NotRun(Exception):
+    pass
+
+
+def traced_only(model, target, **arguments):
+    """The forward and backward graphs for `target`, whose kernels could not run here."""
+    backend = Traced(target)
+
+    def halt(*_):
+        raise NotRun
+
+    def trace(module, inputs):
+        backend(module, inputs)
+        return halt
+
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), pytest.raises(NotRun):
+        torch.compile(model, backend=trace, fullgraph=True)(**arguments)
+    return backend
 
 
 @pytest.mark.parametrize(
     ("targets", "dropout", "norms"),
-    [(["q_proj", "v_proj"], 0.0, 2), ([*PROJECTIONS, "lm_head"], 0.1, 0)],
-    ids=["qv", "all"],
+    [(["q_proj", "v_proj"], 0.0, 2), (["k_proj", "up_proj", "lm_head"], 0.0, 0), ([*PROJECTIONS, "lm_head"], 0.1, 0)],
+    ids=["qv", "one-of-each-group", "all"],
 )
 def test_lora(targets, dropout, norms):
     peft = pytest.importorskip("peft")
@@ -27,6 +49,25 @@ def test_lora(targets, dropout, norms):
         results.append(step(model, call=call, **arguments))
     assert_same(*results, 2e-5)
     assert {"rmsnorm": 0} | backend.fused == llama_counts(1) | {"rmsnorm": norms}
+
+
+def test_frozen_weights_cost_no_gradient_gemm_and_no_saved_input():
+    peft = pytest.importorskip("peft")
+    model = tiny_llama(torch.bfloat16, num_hidden_layers=1, hidden_size=64, intermediate_size=112)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
+    rows, length = 2, 37
+    backend = traced_only(model, Target("triton", 90), **batch(model, rows, length))
+    assert backend.fused == llama_counts(1) | {"rmsnorm": 2}
+
+    graph = backend.backwards[0].graph
+    gemms = [node for node in graph.nodes if "mm" in str(node.target) or "matmul" in str(node.target)]
+    over_tokens = [node.meta["val"].shape for node in gemms if rows * length not in node.meta["val"].shape]
+    assert len(over_tokens) == 4 and all(8 in shape for shape in over_tokens)  # the two adapters' A and B
+    saved = [node.meta["val"] for node in graph.find_nodes(op="placeholder") if not node.name.startswith("primals")]
+    assert sum(x.numel() == rows * length * 112 for x in saved) == 2  # gate and up, but not down_proj's input
+    launches = [launch for region in backend.regions if region.kind == "Mlp" for launch in region.backward]
+    stored = [part.width for x in launches for part in x.program.parts for out in part.outputs if out.sink == "store"]
+    assert sorted(stored) == [64, 112, 112]  # three gradients, and no input of a weight's gradient
 
 
 def test_autocast_in_bf16():

@@ -47,6 +47,7 @@ def test_the_trainer_trains_evaluates_saves_and_resumes(tmp_path):
     assert backend.fused == llama_counts(1)
     assert_same_updates(start, compiled, eager)
     assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], rel=1e-4)
+    assert backend.fused == {kind: 2 * count for kind, count in llama_counts(1).items()}  # evaluation has its own graph
 
     loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path / "coda" / "checkpoint-3", output_loading_info=True)
     assert not any(report.values())
@@ -74,5 +75,5 @@ def test_the_sft_trainer(tmp_path):
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         assert trained(compiled) == pytest.approx(trained(eager), rel=1e-5)
     assert_same_updates(start, compiled, eager)
-    assert backend.fused.items() >= {"residual": 2, "gated": 1, "rope": 1}.items()
-    assert backend.fused["rmsnorm"] >= 2
+    assert compiled.is_gradient_checkpointing and any(result.checkpointed for result in backend.results)
+    assert backend.fused == {"rmsnorm": 2, "residual": 2, "gated": 1, "rope": 1}

@@ -1,16 +1,20 @@
+import json
 import re
+import runpy
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
+from support import llama_counts
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "train_llama.py"
+EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def test_the_example_fuses_and_both_runs_learn_alike(tmp_path):
-    result = subprocess.run([sys.executable, EXAMPLE], cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, EXAMPLES / "train_llama.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert set(re.findall(r"\d+ x (\w+) \(", result.stdout)) >= {"rmsnorm", "residual", "gated", "rope", "loss"}
     rows = re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", result.stdout, re.MULTILINE)
@@ -18,3 +22,25 @@ def test_the_example_fuses_and_both_runs_learn_alike(tmp_path):
     assert ours[-1] < 0.7 * ours[0]
     assert ours == pytest.approx(eager, abs=0.1 if torch.cuda.is_available() else 2e-3)
     assert ("as fast as Inductor" in result.stdout) == torch.cuda.is_available()
+
+
+def test_the_fine_tune_fuses_and_follows_eager(tmp_path, monkeypatch):
+    """On the real weights, but only the first layer's: Inductor takes minutes over all thirty on a CPU."""
+    pytest.importorskip("accelerate")
+    hub = pytest.importorskip("huggingface_hub")
+    example = runpy.run_path(str(EXAMPLES / "finetune_smollm.py"))
+    try:
+        hub.hf_hub_download(example["NAME"], "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    monkeypatch.setenv("CODA_DUMP", str(tmp_path))
+
+    def run(*arguments):
+        history = example["main"](["--layers=1", "--steps=3", *arguments])
+        return [row[key] for row in history if "loss" in row for key in ("loss", "grad_norm")]
+
+    eager = run("--eager")
+    assert len(eager) == 6
+    assert run() == pytest.approx(eager, rel=2e-2 if torch.cuda.is_available() else 1e-4)
+    (graph,) = json.loads((tmp_path / "report.json").read_text())["graphs"]
+    assert Counter(site["kind"] for site in graph["fused"] if site["kind"] != "mask") == llama_counts(1)

@@ -54,3 +54,11 @@ def run(*command):
     status = subprocess.run(command, cwd=ROOT).returncode
     if status:
         sys.exit(status)
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__)
+    arguments.add_argument("extras", nargs="+", help="the project's extras to install, such as test")
+    options = arguments.parse_args()
+    for name in options.extras:
+        prepare(options.stack, name)

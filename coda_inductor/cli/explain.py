@@ -49,6 +49,8 @@ def run(request: Request, gpu: str | None, directory: Path | None, as_json: bool
         out.print(f"  forward traffic in the fused regions  {traffic}")
     if saved:
         out.print(f"  activations saved for the backward    {report.size(saved)} less")
+    if before and workload.train:
+        out.print("The backward's traffic is not estimated.")
     if options.dump:
         out.print(f"\nThe page is {dump.into(options.dump).folder.path / 'index.html'}", soft_wrap=True)
 

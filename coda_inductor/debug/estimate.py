@@ -1,4 +1,4 @@
-"""Estimates the memory traffic and the saved activations that a rewrite removes.
+"""Estimates the forward's memory traffic and the saved activations that a rewrite removes.
 
 The baseline is a compiler that fuses all memory-bound work between two GEMMs into one pass, as Inductor aims to.
 Every kernel reads each of its activations once and writes each once. Weights cost the same on both sides.

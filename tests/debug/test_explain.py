@@ -62,6 +62,7 @@ def test_the_table_gives_each_decline_its_line_its_fact_and_a_remedy(command, co
     assert ["gated", "1", "reference", "0"] in rows
     for expected in ("modeling_llama.py:", "3 x rmsnorm declined", "is in float16", "Use bf16", "Estimated"):
         assert expected in out
+    assert "forward traffic" in out and "The backward's traffic is not estimated." in out
     assert (tmp_path / "dump" / "index.html").is_file()
 
 

@@ -120,6 +120,17 @@ class TestStridedMisalignedOperands:
     def test_a_step_is_as_exact_as_eager(self, models):
         assert_as_exact_as_eager(*models, *awkward_inputs())
 
+    @pytest.mark.gpu
+    def test_a_step_never_waits_for_the_gpu(self, models):
+        inputs = awkward_inputs()
+        copied_step(*models, *inputs)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            loss, *_ = copied_step(*models, *inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert loss.isfinite()
+
     def test_runs_agree_bit_for_bit_on_any_stream(self, models):
         inputs, others = awkward_inputs(), awkward_inputs()
         first = copied_step(*models, *inputs)

@@ -1,0 +1,207 @@
+"""Writes the source of a small block from the supported spellings, with one operation on each line.
+
+`pick` chooses one of a sequence. Most axes have size 8, so that a confusion of axes shows in no shape.
+"""
+
+import ast
+from collections import Counter
+from dataclasses import dataclass, field
+
+MEAN_SQUARES = [
+    "{0}.pow(2).mean(-1, keepdim=True)",
+    "({0} * {0}).mean(dim=-1, keepdim=True)",
+    "torch.sum({0}.square(), -1, True) / {1}",
+    "torch.mean({0} ** 2, [-1]).unsqueeze(-1)",
+]
+SCALINGS = ["{0} * torch.rsqrt({1})", "{1} ** -0.5 * {0}", "{0} / {1}.sqrt()", "{0} * (1 / torch.sqrt({1}))"]
+ACTIVATIONS = [
+    "F.silu({0})",
+    "{0} * torch.sigmoid({0} * 1.702)",
+    "F.gelu({0})",
+    "F.gelu({0}, approximate='tanh')",
+    "F.relu({0}).square()",
+    "0.5 * {0} * (1.0 + torch.tanh(0.8 * ({0} + 0.04 * torch.pow({0}, 3.0))))",
+    "torch.where({0} > 0.1, {0}, {0}.exp() - 1)",
+    "{0}.clamp(min=-0.5, max=0.7)",
+    "F.softplus({0}, 2.0, 1.0)",
+    "F.leaky_relu({0}, 0.2)",
+    "F.elu({0}, 0.7)",
+    "F.hardtanh({0}, -0.4, 0.9)",
+    "torch.maximum({0}.sin(), {0}.cos())",
+    "torch.log1p({0}.abs())",
+    *(f"F.{name}({{0}})" for name in ("mish", "selu", "hardswish", "logsigmoid", "softsign", "tanhshrink", "relu6")),
+]
+SUMS = ["{0} + {1}", "{1} + {0}", "{0} - {1}", "{0} + {1} * {2}", "torch.add({0}, {1}, alpha=0.5)", "{1} / 4 + {0}"]
+ROTATIONS = [  # each with the width of its tables
+    (8, "{0} * {1} + torch.cat((-{0}[..., 4:], {0}[..., :4]), -1) * {2}"),
+    (8, "{1} * {0} + {2} * torch.roll({0}, 4, -1)"),
+    (8, "{0} * {1} + torch.stack((-{0}[..., 1::2], {0}[..., 0::2]), -1).flatten(-2) * {2}"),
+    (4, "torch.cat(({0}[..., :4] * {1} - {0}[..., 4:] * {2}, {0}[..., 4:] * {1} + {0}[..., :4] * {2}), dim=-1)"),
+    (4, "torch.cat(({0}[..., :4] * {1} + torch.cat((-{0}[..., 2:4], {0}[..., :2]), -1) * {2}, {0}[..., 4:]), -1)"),
+    (4, "torch.view_as_real(torch.view_as_complex({0}.unflatten(-1, (4, 2))) * {1}).flatten(3)"),
+]
+LOSSES = [
+    "F.cross_entropy({0}.flatten(0, 1), {1}.flatten(), ignore_index=3, reduction='{2}')",
+    "F.cross_entropy({0}.transpose(1, 2), {1}, reduction='{2}', label_smoothing={3})",
+    "F.cross_entropy({0}[:, :-1].reshape(-1, 8), {1}[:, 1:].reshape(-1), reduction='{2}')",
+    "F.nll_loss(F.log_softmax({0}, -1).view(-1, 8), {1}.view(-1), ignore_index=0, reduction='{2}')",
+    "{0}.log_softmax(dim=-1).gather(-1, {1}.unsqueeze(-1))",
+    "torch.gather({0}, 2, {1}[..., None]).squeeze(-1) - torch.logsumexp({0}, -1)",
+    "F.cross_entropy({0}.view(-1, 8), {1}.view(-1)) + {0}.logsumexp(-1).square().mean() * 0.1",
+]
+
+
+@dataclass
+class Block:
+    inputs: dict = field(default_factory=dict)
+    """By name: a number, or a role and a shape, in which "rows" and "length" stand for the batch's sizes."""
+    lines: list = field(default_factory=list)
+    results: list = field(default_factory=list)
+    kinds: Counter = field(default_factory=Counter)
+    """The sites that it has as it was written."""
+
+    def __str__(self):
+        body = [*self.lines, f"return {', '.join(self.results)},"]
+        return "\n    ".join([f"def block({', '.join(self.inputs)}):", *"\n".join(body).splitlines()])
+
+
+def write(pick):
+    writer = _Writer(pick)
+    h = writer.let(f"{writer.tensor('x', 'rows', 'length', 8)} * 1.5")
+    stages = pick(["m", "h", "a", "m", "h", "mh", "mm", "mh", "am", "aa"])
+    for stage in stages:
+        h = {"m": writer.mlp, "a": writer.attention, "h": writer.head}[stage](h)
+    writer.block.results.append(h)
+    return writer.block
+
+
+class _Writer(ast.NodeTransformer):
+    def __init__(self, pick):
+        self.pick, self.block, self.rotation = pick, Block(), None
+
+    def tensor(self, role, *shape):
+        name = f"{role}{len(self.block.inputs)}"
+        self.block.inputs[name] = (role, shape)
+        return name
+
+    def number(self, value):
+        """A literal, or an argument, which is symbolic under ``dynamic=True``."""
+        if self.pick([True, False]):
+            return value
+        name = f"number{len(self.block.inputs)}"
+        self.block.inputs[name] = value
+        return name
+
+    def let(self, expression):
+        return ast.unparse(self.visit(ast.parse(expression, mode="eval").body))
+
+    def visit(self, node):
+        text = ast.unparse(node)
+        if text.startswith("*") or not any(isinstance(part, ast.Name) for part in ast.walk(node)):
+            return node
+        node = self.generic_visit(node)
+        if not isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp | ast.Subscript | ast.Compare):
+            return node
+        name = f"v{len(self.block.lines)}"
+        self.block.lines.append(f"{name} = {ast.unparse(node)}")
+        return ast.Name(name)
+
+    def norm(self, x, kind, width=8):
+        gain, bias, eps = self.tensor("weight", width), self.tensor("weight", width), self.number(0.01)
+        if self.pick([True, False, False]):
+            shift = f", {self.pick([None, bias])}" if kind == "layernorm" else ""
+            return self.let(f"F.{kind[:-4]}_norm({x}, ({width},), {self.pick([gain, None])}{shift}, {eps})")
+        centred = self.let(f"{x} - {x}.mean(-1, keepdim=True)") if kind == "layernorm" else x
+        squares = MEAN_SQUARES + [f"{x}.var(-1, unbiased=False, keepdim=True)"] * (kind == "layernorm")
+        variance = self.let(f"{self.pick(squares).format(centred, width)} + {eps}")
+        unit = self.let(self.pick(SCALINGS).format(centred, variance))
+        scaled = self.pick([f"{gain} * {unit}", f"{unit} * (1.0 + {gain})", unit])
+        return self.let(self.pick([scaled, scaled, f"{scaled} + {bias}"]))
+
+    def normed(self, x):
+        kind = self.pick(["rmsnorm", "rmsnorm", "layernorm", None])
+        self.block.kinds.update([kind] if kind else [])
+        return self.norm(x, kind) if kind else x
+
+    def linear(self, x, width=8, depth=8, adapter=False):
+        form = self.pick(["linear", "transposed", "matmul", "addmm"])
+        weight = self.tensor("weight", *((width, depth) if form in ("linear", "transposed") else (depth, width)))
+        bias = self.tensor("weight", width) if form == "addmm" or self.pick([False, True]) else None
+        added = f" + {bias}" if bias else ""
+        spellings = {
+            "linear": f"F.linear({x}, {weight}, {bias})",
+            "transposed": f"{x} @ {weight}.t(){added}",
+            "matmul": f"torch.matmul({x}, {weight}){added}",
+            "addmm": f"torch.addmm({bias}, {x}.reshape(-1, {depth}), {weight}).view(*{x}.shape[:2], {width})",
+        }
+        y = self.let(spellings[form])
+        if adapter:
+            down, up = self.tensor("weight", 2, depth), self.tensor("weight", width, 2)
+            y = self.let(f"{y} + F.linear(F.linear({x}, {down}), {up}) * {self.number(0.5)}")
+        return y
+
+    def layers(self, h, count, width):
+        """Separate layers, the pieces of one, or layers with adapters, which leave a norm to Inductor."""
+        form = self.pick(["separate", "separate", "chunk", "slices", "adapter"])
+        x = h if form == "adapter" else self.normed(h)
+        if count == 1 or form in ("separate", "adapter"):
+            return [self.linear(x, width, adapter=form == "adapter") for _ in range(count)]
+        whole = self.linear(x, count * width)
+        if form == "slices":
+            return [self.let(f"{whole}[..., {i * width}:{(i + 1) * width}]") for i in range(count)]
+        pieces = self.let(f"{whole}.chunk({count}, -1)")
+        return [self.let(f"{pieces}[{i}]") for i in range(count)]
+
+    def residual(self, h, x, depth=8):
+        self.block.kinds["residual"] += 1
+        y = self.linear(x, 8, depth)
+        y = self.normed(y) if self.pick([False, False, True]) else y
+        return self.let(self.pick(SUMS).format(h, y, self.number(0.3)))
+
+    def mlp(self, h):
+        gate, *up = self.layers(h, self.pick([2, 1]), 8)
+        self.block.kinds["gated" if up else "activation"] += 1
+        y = self.let(self.pick(ACTIVATIONS).format(gate))
+        if up:
+            y = self.let(self.pick(["{0} * {1}", "{1} * {0}", "{0} * ({1} + 1)"]).format(y, *up))
+        return self.residual(h, y) if self.pick([True, True, False]) else self.let(f"{y}.flip(1)")
+
+    def attention(self, h):
+        if self.rotation is None:  # Layers share their tables.
+            width, spelling = self.pick(ROTATIONS)
+            shape = self.pick([("length", width), ("rows", 1, "length", width)])
+            role = "complex" if "complex" in spelling else "table"
+            self.rotation = spelling, [self.tensor(role, *shape) for _ in range(2)]
+        spelling, tables = self.rotation
+        count = self.pick([2, 8])
+        form, kind = self.pick(["plain", "head norm", "wide norm", "turns"]), self.pick(["rmsnorm", "layernorm"])
+        if form == "turns":
+            turns = self.let(f"{self.layers(h, 1, count * 24)[0]}.unflatten(-1, ({count}, 24)).chunk(3, -1)")
+            q, k, v = (self.let(f"{turns}[{i}]") for i in range(3))
+        else:
+            q, k, v = self.layers(h, 3, count * 8)
+            q, k = (self.norm(z, kind, count * 8) if form == "wide norm" else z for z in (q, k))
+            q, k, v = (self.let(f"{z}.unflatten(-1, ({count}, 8))") for z in (q, k, v))
+            q, k = (self.norm(z, kind) if form == "head norm" else z for z in (q, k))
+        q, k, v = (self.let(f"{z}.transpose(1, 2)") for z in (q, k, v))
+        q, k = (self.let(spelling.format(z, *tables)) for z in (q, k))
+        self.block.kinds["rope"] += 1
+        if self.pick([True, False]):
+            mixed = self.let(f"({q} @ {k}.transpose(2, 3) * 0.1).softmax(-1) @ {v}")
+        else:
+            repeat = self.pick(
+                ["{0}.repeat_interleave(2, 1)", "{0}[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)"]
+            )
+            k, v = (self.let(repeat.format(f"{z}[:, :{count // 2}]")) for z in (k, v))
+            mask = self.pick([None, self.tensor("mask", "rows", 1, "length", "length")])
+            mixed = self.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {mask}, scale=0.1)")
+        return self.residual(h, self.let(f"{mixed}.transpose(1, 2).flatten(2)"), count * 8)
+
+    def head(self, h):
+        (z,) = self.layers(h, 1, 8)
+        logits = self.let(self.pick(["{0}", "{0} * {1}", "torch.tanh({0} / 2.0) * 2.0"]).format(z, self.number(0.7)))
+        self.block.results += self.pick([[logits], []])
+        scores = self.let(self.pick([logits, logits, f"{logits} / 0.8"]))
+        self.block.kinds["loss"] += 1
+        options = self.tensor("labels", "rows", "length"), self.pick(["mean", "sum", "none"]), self.number(0.1)
+        return self.let(self.pick(LOSSES).format(scores, *options))

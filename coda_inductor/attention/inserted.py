@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from coda_inductor.attention import ops as ops  # Importing it defines the ops.
 from coda_inductor.attention.structure import spans
@@ -48,9 +49,19 @@ def attend_unmasked(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: flo
 
 def attend_one_query(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *, scale: float, order: Sequence[int]) -> Tensor:
     """Decoding. The heads of a group share keys and mask, so they can stand as the queries of one head."""
+    if _cudnn_decodes(q, k, v, mask):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return _laid_out(F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True), order)
     grouped = q.squeeze(2).unflatten(1, (k.shape[1], -1))
     out = F.scaled_dot_product_attention(grouped, k, v, attn_mask=mask, scale=scale)
     return _laid_out(out.flatten(1, 2).unsqueeze(2), order)
+
+
+def _cudnn_decodes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> bool:
+    """On Hopper, cuDNN has a kernel for one query that groups the heads itself, and also splits the keys."""
+    if not q.is_cuda or torch.cuda.get_device_capability(q.device)[0] != 9:
+        return False
+    return torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(q, k, v, mask, 0.0, False, True))
 
 
 def _laid_out(out: Tensor, order: Sequence[int]) -> Tensor:

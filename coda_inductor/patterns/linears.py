@@ -18,6 +18,8 @@ class Layers(NamedTuple):
     by_product: dict[Node, Found[Linear]]
     """Each layer under the node that multiplies, in graph order. Adapters' own layers are left out."""
     by_output: dict[Node, Found[Linear]]
+    downs: dict[Node, Found[Linear]]
+    """The first layer of each adapter that has a `down`, under the node that multiplies."""
 
 
 class Addend(NamedTuple):
@@ -35,13 +37,15 @@ def find_layers(survey: Survey) -> Layers:
         if found := _product(survey, node):
             products[node] = _with_bias(survey, _with_rows(survey, found))
     plain = {found.match.output: node for node, found in products.items()}
-    layers = dict(products)
+    layers, downs = dict(products), {}
     for node, found in products.items():
         if node in layers and (adapted := _with_adapter(survey, found, products, plain)):
-            layers[node], parts = adapted
-            for part in parts:
-                layers.pop(part, None)
-    return Layers(layers, {found.match.output: found for found in layers.values()})
+            layers[node], up, down = adapted
+            layers.pop(up, None)
+            layers.pop(down, None)
+            if (adapter := layers[node].match.adapter) and adapter.down:
+                downs[down] = products[down]
+    return Layers(layers, {found.match.output: found for found in layers.values()}, downs)
 
 
 def rows_of(survey: Survey, linear: Linear) -> Node:
@@ -102,7 +106,7 @@ def _with_bias(survey: Survey, found: Found[Linear]) -> Found[Linear]:
 
 def _with_adapter(
     survey: Survey, found: Found[Linear], products: dict[Node, Found[Linear]], plain: dict[Node, Node]
-) -> tuple[Found[Linear], list[Node]] | None:
+) -> tuple[Found[Linear], Node, Node] | None:
     """``linear(x) + scale * up(down(dropout(x)))``. Also gives the products of `up` and `down`."""
     linear = found.match
     added = addend(survey, linear.output)
@@ -124,9 +128,11 @@ def _with_adapter(
         if cast is None or not survey.is_identity(cast):
             return None
         nodes.append(cast)
-    adapted = replace(linear, output=nodes[-1], adapter=Adapter(second.input, second.weight, update.scale))
+    first = products[down].match
+    bare = first.output is second.input and first.bias is None and not first.transposed
+    adapter = Adapter(second.input, second.weight, update.scale, first.weight if bare else None)
     area = found.region | products[up].region | region([*nodes, *update.nodes], [update.scale])
-    return Found(adapted, area), [up, down]
+    return Found(replace(linear, output=nodes[-1], adapter=adapter), area), up, down
 
 
 def _product_before(survey: Survey, node: Node, plain: dict[Node, Node]) -> Node | None:

@@ -23,11 +23,16 @@ Scalar = float | Node
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """``scale * linear(low, weight)``, added to a linear layer's result. Both are computed outside the match."""
+    """``scale * linear(low, weight)``, added to a linear layer's result.
+
+    In a projection with a norm, ``low = linear(norm, down)`` is part of the match. Elsewhere it is computed outside.
+    """
 
     low: Node
     weight: Node
     scale: Scalar
+    down: Node | None = None
+    """``[rank, in]``. None if that layer has a bias, a scale or another layout."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,8 +189,9 @@ Branch = Plain | Rope | Map | Loss
 class Projection:
     """Linear layers of one dtype that read the same rows, and what follows each.
 
-    With a `norm`, they are all the readers of its output (views that keep rows and features aside). A `Loss`, or a
-    `Map` with a tail, is the only branch of its projection. Without a norm, some branch is not `Plain`.
+    With a `norm`, they and their adapters are all the readers of its output (views that keep rows and features
+    aside). A `Loss`, or a `Map` with a tail, is the only branch of its projection. Without a norm, some branch is not
+    `Plain`.
     """
 
     norm: Norm | None

@@ -21,19 +21,24 @@ def readers_of(survey: Survey, norm: Found[Norm], layers: Layers) -> tuple[list[
     readers: list[Found[Linear]] = []
     strangers: list[tuple[Node, Node]] = []
     views = [norm.match.output]
+    downs: list[Found[Linear]] = []
+    adapts = norm.match.kind == "rmsnorm" and norm.match.shift is None
     for value in views:
         for node in survey.readers[value]:
-            layer = layers.by_product.get(node)
+            layer = layers.by_product.get(node) or (layers.downs.get(node) if adapts else None)
             if survey.keeps_rows(node) or survey.is_identity(node):
                 views.append(node)
             elif layer and layer.match.input in views and value not in (layer.match.weight, layer.match.bias):
-                readers.append(layer)
+                (readers if node in layers.by_product else downs).append(layer)
             else:
                 strangers.append((value, node))
+    lows = {layer.match.adapter.low for layer in readers if layer.match.adapter}
+    # The norm's backward needs each adapter whole, beside its layer.
+    strangers += [(norm.match.output, low) for low in sorted(lows ^ {down.match.output for down in downs})]
     if not strangers:
-        return readers, norm.region | region(views)
+        return readers, Region.union([norm.region, region(views), *(down.region for down in downs)])
     value, stranger = strangers[0]
-    if readers or stranger.op == "output":
+    if readers or downs or stranger.op == "output":
         raise outside_reader(value, stranger)
     if survey[stranger].name == "slice" and same_width(stranger, value):
         raise Refusal(codes.NORM_ROWS, f"{at(stranger)} takes some of the rows")
@@ -47,6 +52,8 @@ def join(survey: Survey, branches: Sequence[Found[Branch]], norm: Found[Norm] | 
         raise Refusal(codes.NORM_SHARED, f"its readers run in {' and '.join(sorted(map(str, dtypes)))}")
     if len(branches) > 1 and any(isinstance(branch.match, Loss) for branch in branches):
         raise Refusal(codes.NORM_SHARED, "it feeds a head with a loss, and another linear layer")
+    if norm and any(isinstance(branch.match, Loss) and branch.match.linear.adapter for branch in branches):
+        raise Refusal(codes.NORM_SHARED, "it feeds a head with a loss, and that head's adapter")
     area = Region.union([*([norm.region] if norm else []), *(branch.region for branch in branches)])
     results = [node for branch in branches for node in outputs(branch.match)]
     check(survey, area, results, dtypes.pop())

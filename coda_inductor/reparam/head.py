@@ -107,7 +107,7 @@ class Head(NamedTuple):
                 matmul_into(d_weight, span.start, terms[0][1].t(), n)
             else:
                 weight_gradient(gradients, self.linear, terms[0][1], n)
-            low, up, _ = piece.adapter or (None, None, None)
+            low, up, *_ = piece.adapter or (None, None)
             d_bias.append(own.take(piece.bias))
             d_up.append(own.take(up))
             gradients.add(low, d_low := own.take(low))

@@ -17,7 +17,7 @@ from coda_inductor.reparam import norm as norms
 from coda_inductor.reparam import tree
 from coda_inductor.reparam.differentiable import Gradients
 from coda_inductor.reparam.launch import INDUCTOR, Results, launch
-from coda_inductor.reparam.operands import Input, Linear, precise
+from coda_inductor.reparam.operands import Adapter, Input, Linear, precise
 
 _RANK_MULTIPLE = 16
 """Adapters' ranks are padded to one step of a tensor core along K."""
@@ -40,6 +40,23 @@ def project(source: Input, linears: Sequence[Linear]) -> list[Expr]:
         offset = norms.offset(norm, linear)
         results.append(z if offset is None else z + column(offset))
     return results
+
+
+def lows(source: Input, layers: Any) -> tuple[Tensor, ...]:
+    """The `low` of each adapter in `layers` that has a `down`, from one GEMM. `source` has its hints."""
+    adapters: list[Adapter] = []
+    tree.replace(layers, Adapter, adapters.append)
+    downs = [adapter.down for adapter in adapters if adapter.down is not None]
+    if not downs:
+        return ()
+    assert source.hints is not None
+    low = F.linear(source.x if source.hints.a is None else source.hints.a, torch.cat(downs))
+    return (precise(low) * source.hints.r[:, None]).to(low.dtype).split([down.shape[0] for down in downs], 1)
+
+
+def with_lows(layers: Any, computed: Sequence[Tensor]) -> Any:
+    remaining = iter(computed)
+    return tree.replace(layers, Adapter, lambda one: one if one.down is None else one._replace(low=next(remaining)))
 
 
 def _adapter_terms(source: Input, linears: Sequence[Linear]) -> list[tuple[tuple[Tensor, Tensor], ...]]:
@@ -120,6 +137,8 @@ class Backward:
         self.target, self.source, self.gradients = target, source, gradients
         self.sums_early = Backward.reads_results(source, gradients, late)
         self._sums: dict[str, list[Tensor]] = {"s": [], "t": []}
+        self._downs: list[tuple[Tensor, Tensor]] = []
+        """Each adapter's `down`, and the gradient of its `low`."""
 
     @staticmethod
     def reads_results(source: Input, gradients: Gradients, late: bool = False) -> bool:
@@ -147,7 +166,9 @@ class Backward:
             for i, (linear, _, _, stored, _) in enumerate(part):
                 dz = results["dz", i] if stored is None else stored
                 small_gradients(gradients, linear, dz, results.get(("bias", i)))
-                if self.sums_early and (adapter := linear.adapter) is not None:  # its share of z is not the norm's
+                if (adapter := linear.adapter) is not None and adapter.down is not None:
+                    self._downs.append((adapter.down, dz @ adapter.weight))
+                elif adapter is not None and self.sums_early:  # its share of z is not the norm's
                     self._sums["s"].append(-(precise(dz @ adapter.weight) * adapter.low).sum(1))
                 terms.append((linear, dz))
         return terms, computed
@@ -176,12 +197,26 @@ class Backward:
         if not terms:
             return
         dtype = terms[0][0].dtype
-        trains = self.gradients.wants(*(linear.weight for linear, _ in terms))
-        n = self.input_gradient(terms, keep=dtype if trains else None)
+        downs = tuple(down for down, _ in self._downs)
+        trains = self.gradients.wants(downs, *(linear.weight for linear, _ in terms))
+        extra = [self._adapters_term(dtype)] if downs else []
+        n = self.input_gradient([*terms, *extra], keep=dtype if trains else None)
         if trains and n is None:
             n = norms.normalised(self.source, dtype)
         for linear, dz in terms:
             weight_gradient(self.gradients, linear, dz, n)
+        if self.gradients.wants(downs):
+            assert n is not None
+            ranks = [down.shape[0] for down in downs]
+            for down, gradient in zip(downs, (extra[0][1].t() @ n)[: sum(ranks)].split(ranks), strict=True):
+                self.gradients.add(down, gradient)
+
+    def _adapters_term(self, dtype: torch.dtype) -> Term:
+        """The adapters' first layers as one, which is extra K in the GEMM that makes dn."""
+        downs, d_lows = zip(*self._downs, strict=True)
+        padding = -sum(down.shape[0] for down in downs) % _RANK_MULTIPLE
+        weight = F.pad(torch.cat(downs), (0, 0, 0, padding))
+        return Linear(weight, None, None, dtype), F.pad(torch.cat(d_lows, 1), (0, padding))
 
     def input_gradient(
         self, terms: Sequence[Term], carried: Tensor | None = None, keep: torch.dtype | None = None

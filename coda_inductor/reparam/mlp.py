@@ -10,7 +10,7 @@ from coda_inductor.reparam import norm as norms
 from coda_inductor.reparam.branches import Map
 from coda_inductor.reparam.differentiable import Forward, Gradients, differentiate
 from coda_inductor.reparam.launch import Results
-from coda_inductor.reparam.linear import Backward, plain, reread, small_gradients, weight_gradient
+from coda_inductor.reparam.linear import Backward, lows, plain, reread, small_gradients, weight_gradient, with_lows
 from coda_inductor.reparam.operands import Input, Layout, Linear, Preparation, Returned
 from coda_inductor.reparam.projection import evaluate
 from coda_inductor.reparam.residual import Join
@@ -44,18 +44,19 @@ class Mlp(NamedTuple):
 
     def forward(self, target: Target, gradients: Gradients) -> Forward:
         source = norms.hinted(self.source, self.map.linears[0].dtype)
-        ((activated, zs),) = evaluate(target, source, [self.map], [self._reads_z(gradients)])
+        low = lows(source, self.map)
+        ((activated, zs),) = evaluate(target, source, [with_lows(self.map, low)], [self._reads_z(gradients)])
         activated = activated.to(self.tail.dtype)
         if self.join:
             y, hints, measured = self.join.forward(target, activated, self.tail)
         else:
             y, hints, measured = plain(activated, self.tail), None, None
         passed = source.x if self.passed else None
-        saved = (norms.statistics(source), zs, measured)
+        saved = (norms.statistics(source), zs, measured, low)
         return Forward((y, passed, hints), (y, passed), saved, reread(source, gradients, self.map))
 
     def backward(self, target: Target, gradients: Gradients, saved: Any, upstream: Any) -> None:
-        (hints, zs, measured), (dy, d_passed, _) = saved, upstream
+        (hints, zs, measured, low), (dy, d_passed, _) = saved, upstream
         gradients.add(self.source.x, d_passed)
         if dy is None:
             return
@@ -64,7 +65,7 @@ class Mlp(NamedTuple):
         if not self._reads_z(gradients):
             return
         backward = Backward(target, self.source._replace(hints=hints), gradients)
-        slopes, activated = self.map.derived(gemm((dy, self.tail.weight.t())), zs)
+        slopes, activated = with_lows(self.map, low).derived(gemm((dy, self.tail.weight.t())), zs)
         also: Results = {"activated": store(activated, self.tail.dtype)} if gradients.wants(self.tail.weight) else {}
         terms, (computed,) = backward.through([slopes], [also])
         weight_gradient(gradients, self.tail, dy, computed.get("activated"))  # first, which frees its operand

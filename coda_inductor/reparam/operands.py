@@ -16,11 +16,14 @@ Number = Any
 
 
 class Adapter(NamedTuple):
-    """``scale * low @ weight.T``. Once prepared, `low` includes the scale."""
+    """``scale * low @ weight.T``. Once prepared, `low` or `down` includes the scale."""
 
-    low: Tensor
+    low: Any
+    """None at first if there is a `down`."""
     weight: Tensor
     scale: Number = 1.0
+    down: Tensor | None = None
+    """Given if the region computes ``low = norm(x) @ down.T`` itself."""
 
 
 class Linear(NamedTuple):
@@ -142,10 +145,14 @@ class Preparation:
         weight = weight.t() if linear.transposed else weight
         bias = None if linear.bias is None else self._features(linear, linear.bias, 0, linear.bias.dtype)
         if (adapter := linear.adapter) is not None:
-            low = adapter.low if is_constant(adapter.scale, 1) else adapter.low * adapter.scale
+            first = adapter.low if adapter.down is None else adapter.down
+            first = (first if is_constant(adapter.scale, 1) else first * adapter.scale).to(linear.dtype)
             whole = adapter.weight.shape[0] == weight.shape[0]
             up = adapter.weight.to(linear.dtype) if whole else self._features(linear, adapter.weight, 0, linear.dtype)
-            adapter = Adapter(low.to(linear.dtype).reshape(-1, low.shape[-1]), up)
+            if adapter.down is None:
+                adapter = Adapter(first.reshape(-1, first.shape[-1]), up)
+            else:
+                adapter = Adapter(None, up, down=first)
         return Linear(weight, bias, adapter, linear.dtype)
 
     def _features(self, linear: Linear, stored: Tensor, axis: int, dtype: torch.dtype) -> Tensor:

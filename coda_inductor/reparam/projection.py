@@ -14,7 +14,7 @@ from coda_inductor.reparam import result_norm
 from coda_inductor.reparam.branches import Branch, NormedRope, Rope, Vectors
 from coda_inductor.reparam.differentiable import Forward, Gradients, differentiate
 from coda_inductor.reparam.launch import Results, launch
-from coda_inductor.reparam.linear import Backward, Slope, project, reread
+from coda_inductor.reparam.linear import Backward, Slope, lows, project, reread, with_lows
 from coda_inductor.reparam.operands import Input, Layout, Preparation, Returned
 from coda_inductor.reparam.result_norm import Measured
 
@@ -48,21 +48,22 @@ class Projection(NamedTuple):
     def forward(self, target: Target, gradients: Gradients) -> Forward:
         source = norms.hinted(self.source, self.branches[0].linears[0].dtype)
         trained = [gradients.wants(source.x, source.norm, branch) for branch in self.branches]
-        ys, zs = zip(*evaluate(target, source, self.branches, trained), strict=True)
+        low = lows(source, self.branches)
+        ys, zs = zip(*evaluate(target, source, with_lows(self.branches, low), trained), strict=True)
         early = Backward.reads_results(source, gradients, self.late)
         kept = tuple(y if early and not branch.reads_z else None for branch, y in zip(self.branches, ys, strict=True))
         passed = source.x if self.passed else None
         differentiable = (passed, *(y for y, wanted in zip(ys, trained, strict=True) if wanted))
-        saved = (norms.statistics(source), kept, zs)
+        saved = (norms.statistics(source), kept, zs, low)
         return Forward((ys, passed), differentiable, saved, reread(source, gradients, self.branches))
 
     def backward(self, target: Target, gradients: Gradients, saved: Any, upstream: Any) -> None:
-        (hints, ys, zs), (dys, d_passed) = saved, upstream
+        (hints, ys, zs, low), (dys, d_passed) = saved, upstream
         gradients.add(self.source.x, d_passed)
         backward = Backward(target, self.source._replace(hints=hints), gradients, late=self.late)
         parts: list[list[Slope]] = []
         vectors: list[Vectors] = []
-        for branch, dy, y, z in zip(self.branches, dys, ys, zs, strict=True):
+        for branch, dy, y, z in zip(with_lows(self.branches, low), dys, ys, zs, strict=True):
             if dy is None or not gradients.wants(self.source.x, self.source.norm, branch):
                 continue
             if isinstance(branch, NormedRope):

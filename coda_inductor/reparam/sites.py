@@ -13,7 +13,7 @@ from coda_inductor import torch_private as private
 from coda_inductor.findings import Kind, Refusal, Source
 from coda_inductor.graphs import example
 from coda_inductor.patterns import matches
-from coda_inductor.reparam import codes
+from coda_inductor.reparam import codes, tree
 from coda_inductor.reparam.branches import Branch, Map, NormedRope, Plain, Rope, Table
 from coda_inductor.reparam.call import Region
 from coda_inductor.reparam.head import Head
@@ -60,7 +60,7 @@ def kind_of(branch: matches.Rope | matches.Map | matches.Loss) -> Kind:
 def of_residual(match: matches.Residual, following: matches.Projection | None) -> Site:
     """`following` is the projection whose norm will take hints from it."""
     region = Residual(_held(match.linear.input), _linear(match.linear), _join(match, following), layout(match.output))
-    return Site(region, match.linear.input, (match.output,), tuple(residual_kinds(match)))
+    return Site(_with_adapters(region, None), match.linear.input, (match.output,), tuple(residual_kinds(match)))
 
 
 def of_projection(
@@ -94,7 +94,12 @@ def of_projection(
             branches, results = zip(*map(_branch, match.branches), strict=True)
             outputs, layouts = zip(*(item for own in results for item in own.items()), strict=True)
             region = Projection(source, branches, layouts, passed, _is_late(x, results, branches, returned))
-    return Site(region, x, outputs, tuple(found))
+    return Site(_with_adapters(region, match.norm), x, outputs, tuple(found))
+
+
+def _with_adapters(region: Region, norm: matches.Norm | None) -> Region:
+    """An adapter's first layer is inside the region if it reads the region's norm. Otherwise its result comes in."""
+    return tree.replace(region, Adapter, lambda one: one._replace(low=None) if norm else one._replace(down=None))
 
 
 def _is_late(x: Node, results: Sequence[Iterable[Node]], branches: Sequence[Branch], returned: Container[Any]) -> bool:
@@ -129,7 +134,7 @@ def _held(node: Any) -> Any:
 
 def _linear(match: matches.Linear) -> Linear:
     found = match.adapter
-    adapter = Adapter(_held(found.low), _held(found.weight), found.scale) if found else None
+    adapter = Adapter(_held(found.low), _held(found.weight), found.scale, _held(found.down)) if found else None
     return Linear(_held(match.weight), _held(match.bias), adapter, match.dtype, match.transposed, match.features)
 
 

@@ -58,7 +58,7 @@ def test_lora():
     config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=targets, init_lora_weights=False)
     model, backend = peft.get_peft_model(tiny_model("llama", **ONE_LAYER), config), Traced()
     found = step(model, call=torch.compile(model, backend=backend, fullgraph=True), **tiny_batch())
-    assert backend.fused == {"rope": 1, "gated": 1, "residual": 2, "loss": 1}
+    assert backend.fused == LLAMA | {"rmsnorm": 2}
     assert families.worst_error(found, step(model, **tiny_batch()))[0] < families.TOLERANCE
 
 

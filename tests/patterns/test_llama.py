@@ -72,7 +72,8 @@ def test_lora_on_every_layer(dropout):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", lora_dropout=dropout)
     matches = run(peft.get_peft_model(llama(), config).train())
-    assert_matched(matches, WHOLE | {"rmsnorm": 1}, ["rmsnorm:second-reader"] * 2 * LAYERS)
+    kept = 2 * LAYERS if dropout else 0
+    assert_matched(matches, WHOLE | {"rmsnorm": WHOLE["rmsnorm"] - kept}, ["rmsnorm:second-reader"] * kept)
     linears = [linear for projection in matches.projections[:-1] for b in projection.branches for linear in b.linears]
     linears += [residual.linear for residual in matches.residuals]
     assert [linear.adapter.scale for linear in linears] == [3.0] * 7 * LAYERS

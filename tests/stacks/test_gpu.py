@@ -36,7 +36,7 @@ def test_lora_with_fp32_adapters_on_bf16_weights(autocast, tmp_path):
     peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
     model = peft.get_peft_model(small_llama(torch.bfloat16), settings)
-    checked(model, tmp_path, autocast=autocast).assert_fused(NO_NORMS | {"rmsnorm": 1}, gemms=7)
+    checked(model, tmp_path, autocast=autocast).assert_fused(llama_counts(1), gemms=7)
 
 
 def test_gradient_checkpointing(tmp_path):

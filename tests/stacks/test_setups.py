@@ -35,7 +35,7 @@ def traced_only(model, target, **arguments):
 
 @pytest.mark.parametrize(
     ("targets", "dropout", "norms"),
-    [(["q_proj", "v_proj"], 0.0, 2), (["k_proj", "up_proj", "lm_head"], 0.0, 0), ([*PROJECTIONS, "lm_head"], 0.1, 0)],
+    [(["q_proj", "v_proj"], 0.0, 3), (["k_proj", "up_proj", "lm_head"], 0.0, 2), ([*PROJECTIONS, "lm_head"], 0.1, 0)],
     ids=["qv", "one-of-each-group", "all"],
 )
 def test_lora(targets, dropout, norms):
@@ -57,12 +57,12 @@ def test_frozen_weights_cost_no_gradient_gemm_and_no_saved_input():
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
     rows, length = 2, 37
     backend = traced_only(model, Target("triton", 90), **batch(model, rows, length))
-    assert backend.fused == llama_counts(1) | {"rmsnorm": 2}
+    assert backend.fused == llama_counts(1)
 
     graph = backend.backwards[0].graph
     gemms = [node for node in graph.nodes if "mm" in str(node.target) or "matmul" in str(node.target)]
     over_tokens = [node.meta["val"].shape for node in gemms if rows * length not in node.meta["val"].shape]
-    assert len(over_tokens) == 4 and all(8 in shape for shape in over_tokens)  # the two adapters' A and B
+    assert sorted(map(min, over_tokens)) == [8, 8, 16]  # each adapter's B, and both A in one
     saved = [node.meta["val"] for node in graph.find_nodes(op="placeholder") if not node.name.startswith("primals")]
     assert sum(x.numel() == rows * length * 112 for x in saved) == 2  # gate and up, but not down_proj's input
     launches = [launch for region in backend.regions if region.kind == "Mlp" for launch in region.backward]

@@ -88,11 +88,53 @@ def queries_keys_and_values_in_one_weight(t):
     return rotate(heads(q), t.cos, t.sin), rotate(heads(k), t.cos, t.sin), heads(v)
 
 
-@case("gated residual", "rmsnorm:second-reader")
+@case("rmsnorm gated residual")
 def adapters_on_a_gated_block(t):
     normed = rms(t.x, t.gain)
     hidden = F.silu(adapted(normed, t.w, t.down, t.up)) * adapted(normed, t.u, t.down, t.up, t.scale)
     return t.x + adapted(hidden, t.v, t.down, t.up)
+
+
+@case("rmsnorm gated residual")
+def adapter_on_a_split_weight_between_a_norm_and_a_layer(t):
+    gate, up = adapted(rms(t.x, t.gain), t.packed, t.down, t.packed_up, t.scale).chunk(2, -1)
+    return t.x + F.linear(F.silu(gate) * up, t.v)
+
+
+@case("rmsnorm rope")
+def adapters_on_some_readers_of_a_norm(t):
+    normed = rms(t.x, t.gain)
+    q, k = adapted(normed, t.wq, t.down, t.wide_up), F.linear(normed, t.wk)
+    v = adapted(normed, t.w, t.u, t.v, 0.5).cumsum(1)
+    return rotate(heads(q), t.cos, t.sin), rotate(heads(k), t.cos, t.sin), v
+
+
+@case("rmsnorm")
+def adapter_on_a_constant_input(t):
+    return adapted(rms(t.x.detach(), t.cos[0]), t.cos, t.down, t.up)
+
+
+@case(declined="rmsnorm:second-reader")
+def adapter_behind_dropout(t):
+    normed = rms(t.x, t.gain)
+    return F.linear(normed, t.w) + F.linear(F.linear(F.dropout(normed, 1.0), t.down), t.up)
+
+
+@case(declined="rmsnorm:second-reader")
+def adapter_whose_low_rank_rows_are_read(t):
+    normed = rms(t.x, t.gain)
+    low = F.linear(normed, t.down)
+    return F.linear(normed, t.w) + F.linear(low, t.up), low.sum()
+
+
+@case(declined="layernorm:second-reader")
+def adapter_behind_a_layer_norm(t):
+    return adapted(F.layer_norm(t.x, (8,)), t.w, t.down, t.up)
+
+
+@case("loss", "rmsnorm:norm-readers-differ")
+def adapter_on_a_head_behind_a_norm(t):
+    return F.cross_entropy(adapted(rms(t.x, t.gain), t.w, t.down, t.up).flatten(0, 1), t.labels.flatten())
 
 
 @case("rope")

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from torch.fx import Node
 
 from coda_inductor.findings import Kind, Refusal, Source
+from coda_inductor.graphs import example
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.barriers import Found, at, check
+from coda_inductor.patterns.formulas import differentiated
 from coda_inductor.patterns.ledger import Ledger
 from coda_inductor.patterns.linears import is_partition, pieces
 from coda_inductor.patterns.loss import find_loss
@@ -33,6 +35,16 @@ def site(branch: Rope | Map | Loss) -> tuple[Kind, Source]:
     if isinstance(branch, Map):
         return branch.kind, branch.source
     return "rope" if isinstance(branch, Rope) else "loss", branch.source
+
+
+def _check_gradients(branch: Branch) -> None:
+    """Eager gives no gradient to a layer whose result is only compared, where a region would give zeros."""
+    formulas = [branch.formula] if isinstance(branch, Map) else []
+    formulas += filter(None, (branch.logits_formula, branch.scores_formula)) if isinstance(branch, Loss) else ()
+    for function in formulas:
+        for i, linear in enumerate(branch.linears):
+            if i not in differentiated(function) and example(linear.output).requires_grad:
+                raise Refusal(codes.DETACH, f"the result of {at(linear.output)} is only compared")
 
 
 class Branches:
@@ -110,4 +122,5 @@ class Branches:
         for linear in found.match.linears:
             if linear in flaws:
                 raise flaws[linear]
+        _check_gradients(found.match)
         check(self._survey, found.region, outputs(found.match), found.match.linears[0].dtype)

@@ -162,6 +162,15 @@ def _value(value: Any, values: Mapping[Node, Expr]) -> Any:
     return number(value) if is_number(value) else value
 
 
+def differentiated(function: Formula) -> frozenset[int]:
+    """The arguments that get a gradient. The others are only compared."""
+    reached: list[frozenset[int]] = []
+    for name, args, attrs in function:
+        passing = () if name in _COMPARISONS else args
+        reached.append(frozenset(attrs if name == "argument" else ()).union(*(reached[i] for i in passing)))
+    return reached[-1]
+
+
 def is_affine(survey: Survey, nodes: Iterable[Node]) -> bool:
     """Whether these elementwise nodes only scale and add, which is no activation."""
     return all(

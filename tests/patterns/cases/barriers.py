@@ -141,3 +141,13 @@ def block_in_a_checkpoint(t):
 @case(declined="gated:function-transform")
 def block_under_vmap(t):
     return torch.vmap(lambda x: swiglu(x, t))(t.x)
+
+
+@case(declined="activation:detached", dtype=torch.float32)
+def layer_only_compared(t):
+    return torch.where(F.linear(t.x, t.w) > 0, 1.0, 0.0) + t.y
+
+
+@case(declined="gated:detached")
+def gate_only_compared(t):
+    return torch.where(F.linear(t.x, t.w) > 0, F.linear(t.x, t.u), 0.0)

@@ -125,10 +125,12 @@ class Splice:
             return lambda: constant
         if (known := self.numbers.get(size)) is not None and known < before:
             return lambda: known
+        for node in (self.start, *self.inputs):  # Only the labels have the sizes of a loss on shifted rows.
+            if isinstance(value := example(node), Tensor) and node < before:
+                for axis, own in enumerate(value.shape):
+                    if str(own) == str(size):
+                        return lambda: self.insert("size", node, axis, value=size, before=before)
         shape = example(self.start).shape
-        for axis, own in enumerate(shape):
-            if str(own) == str(size):
-                return lambda: self.insert("size", self.start, axis, value=size, before=before)
         if str(math.prod(shape[:-1])) != str(size):
             return None
 

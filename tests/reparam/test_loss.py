@@ -129,3 +129,14 @@ def test_a_label_outside_the_vocabulary_is_an_error_under_inductor():
     for label in (16, -1):
         with pytest.raises(RuntimeError, match="out of bounds"):
             function(x, w, torch.tensor([label]))
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_each_shifted_tokens_loss_under_dynamic_shapes(flat):
+    def function(m, x, labels):
+        logits, labels = F.linear(x, m.w)[:, :-1], labels[:, 1:].clamp(min=0)
+        if flat:
+            return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        return logits.log_softmax(-1).gather(-1, labels[..., None])
+
+    assert check(Function(function, w=(VOCABULARY, 8)), *inputs(), dynamic=True).fused == {"loss": 1}

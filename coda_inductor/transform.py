@@ -132,5 +132,5 @@ def _differentiates_twice(graph: Graph) -> bool:
 
 def _refuse(found: Matches, reason: str) -> list[Declined]:
     kinds = [kind for projection in found.projections for kind in sites.kinds(projection)]
-    kinds += [("residual", residual.source) for residual in found.residuals]
+    kinds += [kind for residual in found.residuals for kind in sites.residual_kinds(residual)]
     return [Declined(kind, source, codes.TRANSFORM, reason) for kind, source in kinds]

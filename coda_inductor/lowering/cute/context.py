@@ -14,11 +14,14 @@ from coda_inductor.lowering.cute.tiling import TILE_K, WARPS, Layout
 
 
 class Arguments(NamedTuple):
-    """A launch's sizes and addresses. The buffers are the operands and then the outputs."""
+    """A launch's sizes and addresses. The buffers are the operands, the outputs, and last the word of `pace`."""
 
     rows: Any
     multiprocessors: Any
     group: Any
+    lap: Any
+    nap: Any
+    """See `pace`."""
     depths: Sequence[Any]
     """K, for each A operand."""
     widths: Sequence[Any]
@@ -28,8 +31,9 @@ class Arguments(NamedTuple):
 
     @staticmethod
     def split(program: Program, sizes: Sequence[Any], buffers: Sequence[Any]) -> Arguments:
-        parts = 3 + len(program.a)
-        return Arguments(sizes[0], sizes[1], sizes[2], sizes[3:parts], sizes[parts:], buffers[0::2], buffers[1::2])
+        rows, multiprocessors, group, lap, nap, *rest = sizes
+        depths, widths = rest[: len(program.a)], rest[len(program.a) :]
+        return Arguments(rows, multiprocessors, group, lap, nap, depths, widths, buffers[0::2], buffers[1::2])
 
     def clusters(self, layout: Layout) -> tuple[Any, Any]:
         """How many clusters of tiles cover M, and N."""
@@ -67,15 +71,15 @@ class Context:
         self.warpgroup, self.warp = warp >> 2, warp & (WARPS - 1)
         self.shared = cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(Uint8, 1024).toint()))
         self._first, self.rank = divide(cute.arch.block_idx()[0], layout.cluster)
-        self._stride = divide(cute.arch.grid_dim()[0], layout.cluster)[0]
+        self.clusters = divide(cute.arch.grid_dim()[0], layout.cluster)[0]
         self._down, self._across = arguments.clusters(layout)
-        self.turns = ceil_div(self._down * self._across - self._first, self._stride)
+        self.turns = ceil_div(self._down * self._across - self._first, self.clusters)
         self.k_tiles = [ceil_div(depth, TILE_K) for depth in arguments.depths]
 
     def tile(self, turn: Any) -> Tile:
         """Groups of rows sweep along N, every other one backwards, so that B's end is still in the cache."""
         group = self.arguments.group
-        sweep, place = divide(self._first + turn * self._stride, group * self._across)
+        sweep, place = divide(self._first + turn * self.clusters, group * self._across)
         n, m = divide(place, dsl.smallest(group, self._down - sweep * group))
         m += sweep * group
         n = dsl.select((sweep & 1) == 1, self._across - 1 - n, n, Int32)

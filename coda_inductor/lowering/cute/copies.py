@@ -20,8 +20,7 @@ class Box(NamedTuple):
     dtype: str
     direction: str
     """``load``, ``multicast`` or ``store``."""
-    eviction: str = ""
-    """``first`` or ``last``: when the L2 cache should drop it, if not in the usual order."""
+    streaming: bool = False
 
     @property
     def row_bytes(self) -> int:
@@ -65,7 +64,7 @@ class Copier(NamedTuple):
     def load(self, address: Any, row: Any, column: Any, barrier: Any) -> None:
         near, far = self._ends(address, row, column)
         both = {"mcast_mask": Int16(0b11)} if self.box.direction == "multicast" else {}
-        cute.copy(self.atom, far, near, tma_bar_ptr=dsl.barrier_at(barrier), **both, **self._policy())
+        cute.copy(self.atom, far, near, tma_bar_ptr=dsl.barrier_at(barrier), **both)
 
     def store(self, address: Any, row: Any, column: Any) -> None:
         cute.copy(self.atom, *self._ends(address, row, column), **self._policy())
@@ -75,11 +74,9 @@ class Copier(NamedTuple):
         cute.prefetch(self.atom, self._ends(Int32(0), row, column)[1])
 
     def _policy(self) -> dict[str, Any]:
-        if not self.box.eviction:
+        if not self.box.streaming:
             return {}
-        return {
-            "cache_policy": dsl.ptx(f"createpolicy.fractional.L2::evict_{self.box.eviction}.b64 $0, 1.0;", [Int64])[0]
-        }
+        return {"cache_policy": dsl.ptx("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", [Int64])[0]}
 
     def _ends(self, address: Any, row: Any, column: Any) -> tuple[Any, Any]:
         box = self.box

@@ -47,8 +47,8 @@ def trace(layout: Layout, options: str) -> Any:
             use_pdl=True,
         )
 
-    sizes = [Int32(0)] * (3 + len(program.a) + len(program.parts))
-    buffers = [Int64(0)] * 2 * (len(program.operands) + sum(len(part.outputs) for part in program.parts))
+    sizes = [Int32(0)] * (5 + len(program.a) + len(program.parts))
+    buffers = [Int64(0)] * 2 * (len(program.operands) + sum(len(part.outputs) for part in program.parts) + 1)
     return cute.compile(launch, sizes, buffers, cute.runtime.make_fake_stream(), options=options)
 
 
@@ -62,7 +62,7 @@ def _name(layout: Layout) -> str:
 
 def _matrices(layout: Layout, arguments: Arguments) -> dict[int, tuple[Box, Any, Any]]:
     """Each buffer that bulk copies move: its box, and its rows and columns as it lies in memory."""
-    program, step, streaming = layout.program, layout.tiling.step, "first" * layout.tiling.streaming
+    program, step, streaming = layout.program, layout.tiling.step, bool(layout.tiling.streaming)
     found = {}
 
     def multiplied(index: int, extent: Any, depth: Any) -> None:
@@ -79,7 +79,7 @@ def _matrices(layout: Layout, arguments: Arguments) -> dict[int, tuple[Box, Any,
         for index in layout.loads(part):
             operand = program.operands[index]
             whole = operand.width == part.width  # and not a table, which many tiles read
-            box = Box(WARP_ROWS, step, operand.dtype, "load", streaming if whole else "")
+            box = Box(WARP_ROWS, step, operand.dtype, "load")
             found[index] = (box, arguments.rows, width if whole else operand.width)
         for output in part.outputs:
             if output.sink == "store":

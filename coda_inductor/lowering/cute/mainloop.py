@@ -6,7 +6,7 @@ from cutlass import Float32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from coda_inductor.epilogue.program import Part
-from coda_inductor.lowering.cute import dsl
+from coda_inductor.lowering.cute import dsl, pace
 from coda_inductor.lowering.cute.context import Context, divide
 from coda_inductor.lowering.cute.copies import Box
 from coda_inductor.lowering.cute.tiling import K_BYTES, MMA_ROWS, TILE_K, WARP_ROWS, Layout
@@ -20,16 +20,16 @@ def operand_box(layout: Layout, index: int) -> Box:
     is_a = operand.role == "a"
     extent, sharers = (layout.rows, layout.tiling.cluster_n) if is_a else (layout.columns, layout.tiling.cluster_m)
     direction = "multicast" if sharers > 1 else "load"
-    eviction = {1: "last", -1: "first", 0: ""}[layout.tiling.keep_a if is_a else layout.tiling.keep_b]
     if operand.transposed:
-        return Box(TILE_K // sharers, 32 if extent % 64 else 64, operand.dtype, direction, eviction)
-    return Box(extent // sharers, TILE_K, operand.dtype, direction, eviction)
+        return Box(TILE_K // sharers, 32 if extent % 64 else 64, operand.dtype, direction)
+    return Box(extent // sharers, TILE_K, operand.dtype, direction)
 
 
 def produce(context: Context) -> None:
     """Loads every stage of every tile of this multiprocessor, in the order that the warpgroups take them."""
     layout, program = context.layout, context.program
     per_tile = sum(context.k_tiles)
+    pace.start(context)
     with dsl.loop(0, context.turns) as turn:
         tile = context.tile(turn)
 
@@ -45,6 +45,7 @@ def produce(context: Context) -> None:
                         offset = layout.b_ring + (stage * context.tiling.width + j * layout.columns) * K_BYTES
                         _load(context, b[term], stage, offset, index, layout.columns, k)
                     _prefetch(context, program.parts[part], tile.m, index, (turn + 1) * per_tile - 1 - (done + k))
+                    pace.keep(context, turn, done + k)
                 done += k_tiles
 
         context.in_part(tile, load_part)

@@ -38,12 +38,9 @@ class Tiling(NamedTuple):
     group: int = 8
     """How many rows of clusters walk along N together, so that their A stays in the L2 cache."""
     streaming: int = 0
-    """Whether the epilogue's tiles are the first to leave the L2 cache, which keeps A and B there for longer."""
+    """Whether the epilogue's stores are the first to leave the L2 cache, which keeps A and B there for longer."""
     prefetch: int = 0
     """The stages between two bands of the epilogue's tiles that the mainloop brings into the L2 cache. 0 for none."""
-    keep_a: int = 0
-    keep_b: int = 0
-    """Whether the L2 cache drops that operand last (1), first (-1), or in the usual order."""
 
     @staticmethod
     def of(plan: Plan) -> Tiling:

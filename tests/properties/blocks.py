@@ -106,7 +106,7 @@ class _Writer(ast.NodeTransformer):
         self.block.lines.append(f"{name} = {ast.unparse(node)}")
         return ast.Name(name)
 
-    def norm(self, x, kind, width=8):
+    def norm(self, x, kind, width=8, shifted=True):
         gain, bias, eps = self.tensor("weight", width), self.tensor("weight", width), self.number(0.01)
         if self.pick([True, False, False]):
             shift = f", {self.pick([None, bias])}" if kind == "layernorm" else ""
@@ -116,12 +116,13 @@ class _Writer(ast.NodeTransformer):
         variance = self.let(f"{self.pick(squares).format(centred, width)} + {eps}")
         unit = self.let(self.pick(SCALINGS).format(centred, variance))
         scaled = self.pick([f"{gain} * {unit}", f"{unit} * (1.0 + {gain})", unit])
-        return self.let(self.pick([scaled, scaled, f"{scaled} + {bias}"]))
+        return self.let(self.pick([scaled, scaled] + [f"{scaled} + {bias}"] * shifted))
 
-    def normed(self, x):
-        kind = self.pick(["rmsnorm", "rmsnorm", "layernorm", None])
+    def normed(self, x, adapted=False):
+        """Only an RMSNorm with no shift fuses before an adapter."""
+        kind = self.pick(["rmsnorm", "rmsnorm", None if adapted else "layernorm", None])
         self.block.kinds.update([kind] if kind else [])
-        return self.norm(x, kind) if kind else x
+        return self.norm(x, kind, shifted=not adapted) if kind else x
 
     def linear(self, x, width=8, depth=8, adapter=False):
         form = self.pick(["linear", "transposed", "matmul", "addmm"])
@@ -140,13 +141,13 @@ class _Writer(ast.NodeTransformer):
             y = self.let(f"{y} + F.linear(F.linear({x}, {down}), {up}) * {self.number(0.5)}")
         return y
 
-    def layers(self, h, count, width):
-        """Separate layers, the pieces of one, or layers with adapters, which leave a norm to Inductor."""
-        form = self.pick(["separate", "separate", "chunk", "slices", "adapter"])
-        x = h if form == "adapter" else self.normed(h)
-        if count == 1 or form in ("separate", "adapter"):
-            return [self.linear(x, width, adapter=form == "adapter") for _ in range(count)]
-        whole = self.linear(x, count * width)
+    def layers(self, h, count, width, head=False):
+        """Separate layers or the pieces of one, behind a norm. A head's adapter would leave that to Inductor."""
+        form, adapted = self.pick(["separate", "separate", "chunk", "slices"]), self.pick([False, False, True])
+        x = h if head and adapted else self.normed(h, adapted)
+        if count == 1 or form == "separate":
+            return [self.linear(x, width, adapter=adapted and self.pick([True, False])) for _ in range(count)]
+        whole = self.linear(x, count * width, adapter=adapted)
         if form == "slices":
             return [self.let(f"{whole}[..., {i * width}:{(i + 1) * width}]") for i in range(count)]
         pieces = self.let(f"{whole}.chunk({count}, -1)")
@@ -198,7 +199,7 @@ class _Writer(ast.NodeTransformer):
         return self.residual(h, self.let(f"{mixed}.transpose(1, 2).flatten(2)"), count * 8)
 
     def head(self, h):
-        (z,) = self.layers(h, 1, 8)
+        (z,) = self.layers(h, 1, 8, head=True)
         logits = self.let(self.pick(["{0}", "{0} * {1}", "torch.tanh({0} / 2.0) * 2.0"]).format(z, self.number(0.7)))
         self.block.results += self.pick([[logits], []])
         scores = self.let(self.pick([logits, logits, f"{logits} / 0.8"]))

@@ -18,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from bench.workloads import Workload
 from coda_inductor.findings import KINDS
 from coda_inductor.lowering import codes, op
+from coda_inductor.lowering.plan import FEW_ROWS
 from coda_inductor.measure import Step
 
 # transformers builds no mask for an attention that has no mask function, and then passes is_causal and enable_gqa.
@@ -74,7 +75,8 @@ class Contender:
             if kind not in self.disabled and fused[kind] + declined[kind, codes.SLOWER.name] < count:
                 problems.append(f"{fused[kind]} {kind} fused, not {count}")
         hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-        family = "reference" if device.type != "cuda" else "cute" if hopper and self.kernels == "auto" else "triton"
+        cute = hopper and self.kernels == "auto" and workload.rows * workload.length > FEW_ROWS
+        family = "reference" if device.type != "cuda" else "cute" if cute else "triton"
         if kernels - {family, "auto"} - ({"triton"} if family == "cute" else set()):
             problems.append(f"the report names {sorted(kernels)}, not {family}")
         if kernels and family != "reference" and (not ran[family] or (family == "triton" and ran["cute"])):
@@ -99,9 +101,7 @@ def _expected(workload: Workload) -> dict[str, int]:
     layers = config.num_hidden_layers
     counts = {"mask": layers, "gated": layers, "loss": int(workload.training)}
     if config.model_type == "llama":
-        counts["rope"] = layers
-        if not workload.lora:
-            counts |= {"rmsnorm": 2 * layers + workload.training, "residual": 2 * layers}
+        counts |= {"rope": layers, "rmsnorm": 2 * layers + workload.training, "residual": 2 * layers}
     return counts
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from bench import programs, quack_kernels
+from bench.turns import Turns
 from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.program import Op, Operand, Program
 from coda_inductor.lowering.choice import HOPPER, Target, family
@@ -20,6 +21,7 @@ from coda_inductor.lowering.op import Kernel, finish
 from coda_inductor.lowering.timing import Call, error, interleaved
 
 COLUMNS = ("inductor", "quack", "triton", "cute")
+_COMPILING_TOKENS = 256
 _TOLERANCE = 1e-2
 """The unfused GEMM rounds its result to bf16 once more than the fused ones."""
 
@@ -49,23 +51,34 @@ def _ours(kernel: Kernel, operands: Sequence[Tensor]) -> list[Tensor]:
     return finish(kernel.program, kernel(operands))
 
 
-def row(name: str, shape: programs.Shape, rounds: int) -> str:
-    program, operands = programs.problem(name, shape, "cuda")
-    a, b = programs.packed(program, operands)
-    capability = Target.on(a.device, "auto").capability or 0
-    complete = {"inductor": unfused(program, operands)}
-    for kind in ("triton", "cute")[: 1 + (capability == HOPPER)]:
-        kernel = Kernel(program, family(kind).plan(program, shape.tokens, capability))
-        complete[kind] = partial(_ours, kernel, operands)
-    expected = complete["inductor"]()
-    for kind, call in complete.items():
-        _check(f"{name}: {kind}", call(), expected)
-    calls: dict[tuple[str, int], Call] = {(kind, 0): call for kind, call in complete.items()}
-    for i, peer in enumerate(quack_kernels.contenders(name, program, operands) if capability == HOPPER else ()):
-        _check(f"{name}: QuACK", [peer.call()], [expected[peer.output]])
-        calls["quack", i] = peer.call
-    del expected
-    times = interleaved(calls | {("cublas", 0): partial(torch.mm, a, b)}, rounds)
+def measure(name: str, shape: programs.Shape, rounds: int, turns: Turns) -> dict[tuple[str, int], list[float]]:
+    program, few = programs.problem(name, shape._replace(tokens=_COMPILING_TOKENS), "cuda")
+    capability = Target.on(few[0].device, "auto").capability or 0
+    kinds = ("triton", "cute")[: 1 + (capability == HOPPER)]
+    kernels = {kind: Kernel(program, family(kind).plan(program, shape.tokens, capability)) for kind in kinds}
+    peers = partial(quack_kernels.contenders, name, program) if capability == HOPPER else lambda _: ()
+    for call in (*(partial(kernel, few) for kernel in kernels.values()), *(peer.call for peer in peers(few))):
+        call()  # Compiles, which need not keep others from the GPU.
+
+    operands = programs.problem(name, shape, "cuda")[1]
+    calls: dict[tuple[str, int], Call] = {
+        (kind, 0): partial(_ours, kernel, operands) for kind, kernel in kernels.items()
+    }
+    inductor = unfused(program, operands)
+    with turns.gpu(once_compiled=True):
+        expected = inductor()
+        for (kind, _), call in calls.items():
+            _check(f"{name}: {kind}", call(), expected)
+        for i, peer in enumerate(peers(operands)):
+            _check(f"{name}: QuACK", [peer.call()], [expected[peer.output]])
+            calls["quack", i] = peer.call
+        del expected
+        calls |= {("inductor", 0): inductor, ("cublas", 0): partial(torch.mm, *programs.packed(program, operands))}
+        return interleaved(calls, rounds)
+
+
+def row(name: str, shape: programs.Shape, times: dict[tuple[str, int], list[float]]) -> str:
+    a, b = programs.packed(*programs.problem(name, shape, "meta"))
     bare = statistics.median(times["cublas", 0])
     cells = [name, f"{a.shape[0]} x {b.shape[1]} x {a.shape[1]}", f"{bare:.0f}"]
     for column in COLUMNS:
@@ -94,9 +107,10 @@ def main() -> None:
         parser.exit(1, "bench.kernels needs a CUDA GPU\n")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Time over cuBLAS's: median (least-most).\n")
     print("| Epilogue | M x N x K | cuBLAS, µs | cuBLAS + Inductor | QuACK | Triton | CuTe |\n" + "|---" * 7 + "|")
+    turns = Turns()
     for shape in arguments.shapes:
         for name in arguments.programs:
-            print(row(name, shape, arguments.rounds), flush=True)
+            print(row(name, shape, measure(name, shape, arguments.rounds, turns)), flush=True)
 
 
 if __name__ == "__main__":

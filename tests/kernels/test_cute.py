@@ -44,6 +44,15 @@ def test_every_schedule_is_right_and_repeats_bit_for_bit(case, tiling):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+@pytest.mark.hopper
+def test_keeping_pace_changes_no_result(monkeypatch):
+    program, operands = cases.Case("gated", lambda d: cases.gated(d, 1480, 1096), 9001).build("cuda")
+    plan = Layout(program, SCHEDULES[0]).plan()
+    free = cases.check(program, operands, plan)
+    monkeypatch.setattr(cute, "_PACED_PRODUCTS", 0)
+    torch.testing.assert_close(cases.check(program, operands, plan), free, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("name", "code"),
     [

@@ -19,9 +19,6 @@ class Arguments(NamedTuple):
     rows: Any
     multiprocessors: Any
     group: Any
-    lap: Any
-    nap: Any
-    """See `pace`."""
     depths: Sequence[Any]
     """K, for each A operand."""
     widths: Sequence[Any]
@@ -31,9 +28,9 @@ class Arguments(NamedTuple):
 
     @staticmethod
     def split(program: Program, sizes: Sequence[Any], buffers: Sequence[Any]) -> Arguments:
-        rows, multiprocessors, group, lap, nap, *rest = sizes
+        rows, multiprocessors, group, *rest = sizes
         depths, widths = rest[: len(program.a)], rest[len(program.a) :]
-        return Arguments(rows, multiprocessors, group, lap, nap, depths, widths, buffers[0::2], buffers[1::2])
+        return Arguments(rows, multiprocessors, group, depths, widths, buffers[0::2], buffers[1::2])
 
     def clusters(self, layout: Layout) -> tuple[Any, Any]:
         """How many clusters of tiles cover M, and N."""

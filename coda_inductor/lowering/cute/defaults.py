@@ -19,6 +19,10 @@ from coda_inductor.lowering.plan import Plan
 TABLE = Path(__file__).with_name("timings.json")
 _MULTIPROCESSORS = 132
 _UNKNOWN_ROWS = 16384
+_STREAMED_BYTES = 2**28
+"""Of stores. The next kernel would find few of so many in the cache, and they would drive A out of it."""
+_NARROW_TILES = 8
+"""So few along N are all under way at once, and a tall group would only be cut in two by the end of a wave."""
 
 # For programs that no measured tiling takes: groups of 80 or 256 columns, narrow tables, many tiles.
 _FALLBACKS = (Tiling(128, 192, 1, 2), Tiling(128, 128, 1, 2), Tiling(128, 160, 1, 2), Tiling(64, 256, 1, 2))
@@ -29,11 +33,9 @@ _LARGE = (
     _TALL,
     _SHARED,
     _WIDE._replace(prefetch=1),
-    _WIDE._replace(prefetch=3, streaming=1),
     _TALL._replace(prefetch=1),
     _SHARED._replace(prefetch=2),
     _SHARED._replace(prefetch=2, step=16),
-    Tiling(128, 192, 0, 1, 2, step=16, group=10, prefetch=1),
 )
 _SMALL = (
     Tiling(128, 128, 1, 2, 1),
@@ -79,6 +81,13 @@ class Work(NamedTuple):
         outer = doublings(self.rows, other.rows) + doublings(sum(self.widths), sum(other.widths))
         return kind + epilogue + doublings(self.depth, other.depth) + outer / 2
 
+    def fitted(self, tiling: Tiling) -> Tiling:
+        """The settings for the L2 cache follow from the bytes that they save, which is too little to time."""
+        streaming = self.rows * sum(self.widths) * self.stored >= _STREAMED_BYTES
+        narrow = sum(self.widths) * self.accumulators <= _NARROW_TILES * tiling.width * tiling.cluster_n
+        group = 2 if narrow and not tiling.pingpong else tiling.group
+        return tiling._replace(streaming=int(streaming), group=group)
+
     def waves(self, tiling: Tiling) -> float:
         """Tiles for each multiprocessor. A last, partial wave counts less: the power that idlers save speeds it up."""
         rows = tiling.rows * (1 if tiling.pingpong else 2) * tiling.cluster_m
@@ -104,13 +113,15 @@ def candidates(program: Program, rows: int | None) -> list[Tiling]:
     rows = rows or _UNKNOWN_ROWS
     loads = any(program.operands[i].width == part.width for part in program.parts for i in Layout.loads(part))
     tilings = (t if loads else t._replace(prefetch=0) for t in _LARGE + _SMALL * (rows <= _SMALL_ROWS))
-    return [tiling for tiling in dict.fromkeys(tilings) if Layout(program, tiling).refusal() is None]
+    fitted = map(Work.of(program, rows).fitted, tilings)
+    return [tiling for tiling in dict.fromkeys(fitted) if Layout(program, tiling).refusal() is None]
 
 
 def ranked(work: Work) -> Iterator[Tiling]:
     """Every tiling that is worth trying, the likeliest first."""
     similar, times = min(_measured(), key=lambda entry: work.distance(entry[0]))
-    yield from sorted(times, key=lambda tiling: times[tiling] * work.waves(tiling) / similar.waves(tiling))
+    predicted = sorted(times, key=lambda tiling: times[tiling] * work.waves(tiling) / similar.waves(tiling))
+    yield from map(work.fitted, predicted)
     for tiling in _FALLBACKS:
         yield from (tiling, tiling._replace(step=16))
 

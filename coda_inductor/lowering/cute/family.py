@@ -11,7 +11,6 @@ from coda_inductor.lowering.cute import cache, defaults, limits
 from coda_inductor.lowering.cute.tiling import Layout, Tiling
 from coda_inductor.lowering.plan import Binary, Launcher, Plan
 
-_LAP, _NAP_NS = 4, 1500
 _PACED_PRODUCTS = 2**37
 """A GEMM with fewer, which takes about 0.4 ms, ends before its multiprocessors have drifted apart."""
 _SEARCHED = 4
@@ -32,8 +31,8 @@ def launcher(program: Program, plan: Plan) -> Launcher:
     tiling = Tiling.of(plan)
     compiled = cache.load(cache.layout_of(program, tiling))
     device = torch.cuda.current_device()
-    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
     depths, extents = [program.operands[a].width for a in program.a], [part.width for part in program.parts]
+    sizes = (torch.cuda.get_device_properties(device).multi_processor_count, tiling.group, *depths, *extents)
     paced_rows = _PACED_PRODUCTS // (sum(depths) * sum(extents) * len(program.parts[0].b))
     # For each operand: the axis whose stride is free (None for a vector), and the strides that make 16 bytes.
     layouts = [
@@ -55,11 +54,10 @@ def launcher(program: Program, plan: Plan) -> Launcher:
             buffers += (address, stride)
         for tensor, width in zip(outputs, widths, strict=True):
             buffers += (tensor.data_ptr(), width)
-        rows, lap, word = operands[row_operand].shape[0], 0, outputs[0]
-        if rows > paced_rows:
-            lap, word = _LAP, torch_private.empty_strided_on_gpu((1,), (1,), torch.int32)
-        buffers += (word.data_ptr(), 0)
-        compiled((rows, multiprocessors, tiling.group, lap, _NAP_NS, *depths, *extents), buffers, stream(device))
+        rows = operands[row_operand].shape[0]
+        word = torch_private.empty_strided_on_gpu((1,), (1,), torch.int32) if rows > paced_rows else None
+        buffers += (0 if word is None else word.data_ptr(), 0)
+        compiled((rows, *sizes), buffers, stream(device))
 
     return launch
 

@@ -47,7 +47,7 @@ def trace(layout: Layout, options: str) -> Any:
             use_pdl=True,
         )
 
-    sizes = [Int32(0)] * (5 + len(program.a) + len(program.parts))
+    sizes = [Int32(0)] * (3 + len(program.a) + len(program.parts))
     buffers = [Int64(0)] * 2 * (len(program.operands) + sum(len(part.outputs) for part in program.parts) + 1)
     return cute.compile(launch, sizes, buffers, cute.runtime.make_fake_stream(), options=options)
 
@@ -158,6 +158,9 @@ def _take_turns(context: Context) -> None:
         _with_epilogue(context, tile, epilogue)
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         hand_over(_EPILOGUE_TURN)
+    with dsl.when((context.turns & 1) == me):  # Every turn that is handed over is taken, before anyone leaves.
+        wait(_MULTIPLY_TURN)
+        wait(_EPILOGUE_TURN)
 
 
 def _cooperate(context: Context) -> None:

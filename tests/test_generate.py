@@ -9,10 +9,11 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 from coda_inductor.lowering import op
-from tests.support import Traced, error, tiny_llama
+from tests.support import Traced, error, llama_counts, tiny_llama
 
 transformers = pytest.importorskip("transformers")
 
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
 WIDE = {"hidden_size": 1024, "intermediate_size": 8192, "head_dim": 64, "num_attention_heads": 16, "vocab_size": 1000}
 
@@ -78,6 +79,28 @@ def test_a_compiled_forward_fills_a_cache_and_decodes_from_it(cache):
         assert error(torch.cat(found, 1), model(ids).logits) < 2e-6
     graphs = len(backend.results)
     assert backend.fused == {"rmsnorm": 5 * graphs, "residual": 4 * graphs, "gated": 2 * graphs, "rope": 2 * graphs}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_real_model_says_what_it_says_in_eager(dtype):
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype=dtype)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT, padding_side="left")
+    except OSError as failure:
+        pytest.skip(f"{CHAT} cannot be loaded: {failure}")
+    chats = [[{"role": "user", "content": text}] for text in ("Why is the sky blue?", "Write two lines about a ferry.")]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    assert not inputs["attention_mask"].all()
+    backend = Traced()
+    settings = static(lambda *graph: backend(*graph), mode=None)  # transformers copies all but a function
+    found = model.generate(**inputs, **GREEDY, **settings, max_new_tokens=16)
+    assert backend.fused == llama_counts(30, loss=False)
+    if dtype == torch.float32:
+        assert torch.equal(found.sequences, model.generate(**inputs, **GREEDY, max_new_tokens=16).sequences)
+        return
+    eager = replayed(model, inputs, found.sequences)
+    exact = replayed(model.float(), inputs, found.sequences)
+    assert error(torch.stack(found.logits, 1), exact) <= 1.25 * error(eager, exact)
 
 
 @pytest.mark.gpu

@@ -10,7 +10,13 @@ from matplotlib.figure import Figure
 
 from bench.workloads import SWEEP
 
-_COLOURS = {"inductor": "#9aa0a6", "liger": "#e0a030", "tuned": "#4a6fa5", "coda": "#1b8a5a"}
+_COLOURS = {
+    "inductor": "#9aa0a6",
+    "liger": "#e0a030",
+    "coda-mask-only": "#9cc9b4",
+    "tuned": "#4a6fa5",
+    "coda": "#1b8a5a",
+}
 Results = dict[str, dict[str, dict[str, Any]]]
 """By workload, and then by contender."""
 
@@ -21,10 +27,10 @@ def steps(axes: Axes, results: Results) -> None:
     for place, name in enumerate(names):
         rows = {label: results[name][label] for label in _COLOURS if "median_ms" in results[name].get(label, {})}
         for i, (label, row) in enumerate(rows.items()):
-            y, median = place + 0.21 * (i - (len(rows) - 1) / 2), row["median_ms"]
+            y, median = place + 0.18 * (i - (len(rows) - 1) / 2), row["median_ms"]
             spread = [[median - min(row["milliseconds"])], [max(row["milliseconds"]) - median]]
             legend = None if label in labelled else label
-            axes.barh(y, median, 0.19, xerr=spread, color=_COLOURS[label], label=legend, error_kw={"linewidth": 0.6})
+            axes.barh(y, median, 0.16, xerr=spread, color=_COLOURS[label], label=legend, error_kw={"linewidth": 0.6})
             axes.text(max(row["milliseconds"]) + 4, y, f"{median:.0f}", va="center", fontsize=7)
             labelled.add(label)
     axes.set_yticks(range(len(names)), names)
@@ -43,8 +49,7 @@ def sweep(axes: Axes, results: Results) -> None:
         axes.semilogx(list(ratios), list(ratios.values()), marker="o", base=2, label=f"width {width}")
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set(xlabel="tokens in a training step", ylabel="times as fast as tuned Inductor", title="The epilogues alone")
-    if lines:
-        axes.legend(frameon=False)
+    axes.legend(frameon=False)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -54,12 +59,13 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     reports = [json.loads(path.read_text()) for path in args.results]
     results = {name: each["contenders"] for report in reports for name, each in report["workloads"].items()}
-    figure = Figure(figsize=(11, 6), layout="constrained")
-    for draw, axes in zip((steps, sweep), figure.subplots(1, 2), strict=True):
+    panels = [draw for draw, swept in ((steps, False), (sweep, True)) if any((n in SWEEP) == swept for n in results)]
+    figure = Figure(figsize=(7 * len(panels), 8), layout="constrained")
+    for draw, axes in zip(panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True):
         draw(axes, results)
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(" and ".join(sorted({report["machine"]["device"] for report in reports})))
-    figure.savefig(args.image, dpi=110)
+    figure.savefig(args.image, dpi=100)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from support import Traced, error, llama_counts, tiny_llama
+from torch.nn.utils import parameters_to_vector as to_vector
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 pytest.importorskip("accelerate")
@@ -57,23 +58,32 @@ def test_the_trainer_trains_evaluates_saves_and_resumes(tmp_path):
     assert_same_updates(start, resumed, eager)
 
 
-def test_the_sft_trainer(tmp_path):
+@pytest.mark.parametrize("precision", [{}, {"bf16": False}], ids=["default", "fp32"])
+def test_the_sft_trainer(precision, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
-    def trained(model):
+    def trained(model, **settings):
         words = Tokenizer(models.WordLevel({str(i): i for i in range(96)}, unk_token="0"))
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="2")
         data = datasets.Dataset.from_list([{"input_ids": example["input_ids"]} for example in examples()])
-        arguments = trl.SFTConfig(tmp_path, bf16=False, save_strategy="no", **SETTINGS)
+        arguments = trl.SFTConfig(tmp_path, save_strategy="no", **SETTINGS, **settings)
         return trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer).train().training_loss
 
     start, backend = tiny_llama(num_hidden_layers=1), Traced()
-    eager, compiled = copy.deepcopy(start), copy.deepcopy(start)
+    exact, eager, compiled = (copy.deepcopy(start) for _ in range(3))
     compiled.compile(backend=backend)
+    loss = trained(exact, bf16=False)
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
-        assert trained(compiled) == pytest.approx(trained(eager), rel=1e-5)
-    assert_same_updates(start, compiled, eager)
+        found = trained(compiled, **precision)
     assert compiled.is_gradient_checkpointing and any(result.checkpointed for result in backend.results)
     assert backend.fused == {"rmsnorm": 2, "residual": 2, "gated": 1, "rope": 1}
+    if precision:
+        assert found == pytest.approx(loss, rel=1e-5)
+        assert_same_updates(start, compiled, exact)
+        return
+    trained(eager)
+    moved = [to_vector(model.parameters()) - to_vector(start.parameters()) for model in (exact, eager, compiled)]
+    assert found == pytest.approx(loss, rel=torch.finfo(torch.bfloat16).eps)
+    assert 1e-3 < error(moved[2], moved[0]) <= 1.25 * error(moved[1], moved[0])

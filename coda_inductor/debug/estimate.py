@@ -68,7 +68,9 @@ def _fused_traffic(steps: list[Step], owners: dict[Step, Record]) -> int:
     kinds = {site.kind for site in record.sites}
     if record.kind == "Mlp" and "residual" not in kinds:  # its second GEMM has no epilogue, and is no launch of ours
         traffic += _activations(gemms[-1]) + gemms[-1].bytes
-    if kinds & {"rmsnorm", "layernorm"} and not any(_makes_statistics(owners.get(x)) for x in steps[0].inputs):
+    # A sum's own norm is of its GEMM's result, and its pass is among the launches.
+    normed = record.kind != "Residual" and kinds & {"rmsnorm", "layernorm"}
+    if normed and not any(_makes_statistics(owners.get(x)) for x in steps[0].inputs):
         traffic += _activations(steps[0]) + _activations(gemms[0])
     return traffic
 

@@ -115,3 +115,12 @@ def test_an_unknown_gpu_or_setting(command, configured, monkeypatch):
     assert_one_line(command("explain", configured(), "--gpu", "abacus"), "abacus", "h100")
     monkeypatch.setenv("CODA_KERNELS", "cute")
     assert_one_line(command("explain", configured(), "--gpu", "a100"), "Hopper")
+
+
+def test_a_norm_before_a_sum_is_charged_one_pass(command, configured):
+    d, f, v, rows = 4096, 8192, 16384, 4 * 512
+    sizes = {"hidden_size": d, "intermediate_size": f, "vocab_size": v, "num_hidden_layers": 1, "head_dim": 32}
+    heads = {"num_attention_heads": 128, "num_key_value_heads": 128, "attn_logit_softcapping": None}
+    result = explained(command, configured(model_type="gemma2", **sizes, **heads), *SIZES, "--gpu", "H100")
+    layer = (d + 3 * d) + 2 * d + 4 * d + (d + 3 * f) + (f + d) + 4 * d
+    assert result["estimate"]["forward_traffic_after"] == pytest.approx(2 * rows * (2 * d + layer + d + v), rel=5e-3)

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from coda_inductor.options import split
 from coda_inductor.reparam.checkpoints import save_block_outputs
@@ -105,6 +106,17 @@ class Traced:
 def _partition(joint, inputs, **settings):
     save_block_outputs(joint.graph)
     return min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+class Accumulating(TorchDispatchMode):
+    """Multiplies bf16 matrices as a GPU does: in fp32, with one rounding. Many CPUs take ten times as long in bf16."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and args[0].dtype == torch.bfloat16:
+            return function(*(x.float() for x in args), **(kwargs or {})).bfloat16()
+        return function(*args, **(kwargs or {}))
 
 
 def step(model, *args, call=None, context=nullcontext, **kwargs):

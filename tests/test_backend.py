@@ -162,7 +162,7 @@ def test_inductor_runs_a_checkpointed_block_once_more_and_keeps_the_users_pass()
     found, (_, backward) = run_and_get_code(lambda: torch.autograd.grad(compiled(x[None], w).sum(), w)[0])
     assert_same({"w": found}, {"w": torch.autograd.grad(blocks(x[None], w).sum(), w)[0]}, 1e-5)
     assert Counting.calls
-    assert len(re.findall(r"= torch.ops.coda.launch", backward)) == 3 * 3 - 1  # no gradient for the first input
+    assert len(re.findall(r"= coda_launch\(", backward)) == 3 * 3 - 1  # no gradient for the first input
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs the Triton kernels in the interpreter")

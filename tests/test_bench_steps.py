@@ -9,8 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
-from bench import step_run, steps
+from bench import steps
 from bench.contenders import CONTENDERS, Contender
+from bench.turns import VARIABLE, Turns
 from bench.workloads import QUICK_WORKLOADS, WORKLOADS
 
 CPU = torch.device("cpu")
@@ -60,7 +61,7 @@ def test_a_workload_in_its_own_process(bench):
     assert status == 0 and results["tiny"]["contenders"]["eager"]["median_ms"] > 0
 
 
-def test_the_gpu_is_taken_after_compiling_and_before_running(tmp_path):
+def test_the_gpu_is_taken_after_compiling_and_before_running(tmp_path, monkeypatch):
     def taken():
         with (tmp_path / "gpu").open() as file:
             try:
@@ -74,7 +75,8 @@ def test_the_gpu_is_taken_after_compiling_and_before_running(tmp_path):
         return lambda *inputs: seen.append(taken()) or graph_module(*inputs)
 
     seen = []
-    turns = step_run.Turns(tmp_path)
+    monkeypatch.setenv(VARIABLE, str(tmp_path))
+    turns = Turns()
     with turns.gpu(once_compiled=True):
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))
     assert [*seen, taken()] == [False, True, False]

@@ -61,7 +61,8 @@ def test_hopper_kernel_fits_and_its_mainloop_does_not_spill(compile_case, family
     + [("triton", name) for name in ("plain-odd-transposed", "accumulate-odd", "rope-20", "three-accumulators")],
 )
 def test_every_operation_compiles_for_hopper(compile_case, family, name):
-    compiled = compile_case(name, family, 90)
+    # CuTe spells out sin, cos and erf for each of a thread's elements, which takes minutes on a large tile.
+    compiled = compile_case(name, family, 90, 128 if family == "cute" and name.startswith("maps") else None)
     assert compiled.shared_bytes <= SHARED_KIB[90] * 1024
     assert not any(map(binaries.spills, binaries.mainloops(compiled.sass)))
 

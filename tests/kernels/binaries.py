@@ -18,11 +18,13 @@ class Compiled(NamedTuple):
     shared_bytes: int
 
 
-def compile_case(name, family_name, capability, rows=None):
+def compile_case(name, family_name, capability, rows=None, options=()):
     case = next(case for case in cases.CASES + cases.FULL_SIZE if case.name == name)
     program, _ = case.build("meta")
     kernels = family(family_name)
-    binary = kernels.binary(program, kernels.plan(program, rows, capability), capability)
+    plan = kernels.plan(program, rows, capability)
+    plan = plan._replace(options=tuple((dict(plan.options) | dict(options)).items()))
+    binary = kernels.binary(program, plan, capability)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.cubin)
         file.flush()

@@ -85,6 +85,17 @@ def test_triton_fits_other_gpus_and_row_counts(compile_case, capability, name, r
     assert_fits_and_does_not_spill(compile_case(name, "triton", capability, rows), capability)
 
 
+@pytest.mark.parametrize("capability", [86, 90])
+def test_a_split_that_stores_in_slots_compiles(compile_case, capability):
+    options = {"splits": 2, "slots": 0b110, "slot_axis": 2, "slot_width": 64}
+    compiled = compile_case("1b-rope", "triton", capability, 1, options)
+    assert compiled.shared_bytes <= SHARED_KIB[capability] * 1024
+    assert "MMA" in compiled.sass
+    assert not binaries.spills(compiled.sass.splitlines())  # anywhere, since so short a loop may be unrolled
+    assert "__assertfail" in compiled.ptx
+    assert ("griddepcontrol.wait" in compiled.ptx) == (capability == 90)
+
+
 @pytest.mark.parametrize("name", ["1b-norm-pass", "1b-rope-backward", "1b-loss-backward", "head-norm-backward-96"])
 def test_a_pass_moves_its_tiles_in_16_byte_vectors(compile_case, name):
     compiled = compile_case(name, "triton", 90)

@@ -178,5 +178,7 @@ def store_in_slot(
     exists = (slot >= 0) & (slot < slots)
     if INTERPRETED:
         assert exists, "index out of bounds"
-    tl.device_assert(exists, "index out of bounds")
-    tl.store(start + slot * stride, x, inside & exists)
+    else:
+        tl.device_assert(exists, "index out of bounds")
+        inside = inside & exists
+    tl.store(start + slot * stride, x, inside)

@@ -77,7 +77,7 @@ def test_under_dynamic_a_new_shape_needs_no_new_graph_or_kernel(kernels):
     model, backend = tiny_llama(num_hidden_layers=1), Traced(kernels="triton")
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
     seen = []
-    for shape in [(2, 9), (3, 5), (2, 70), (4, 2), (1, 11), (1, 33)]:
+    for shape in [(2, 9), (3, 5), (2, 70), (4, 3), (1, 11), (1, 33)]:
         inputs = batch(model, *shape)
         assert_same(step(model, call=compiled, **inputs), step(model, **inputs), 2e-5)
         seen.append(launched(kernels))

@@ -2,11 +2,9 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-from coda_inductor.lowering.run import Launch
 from coda_inductor.options import Options
 from coda_inductor.transform import Transformed
 
@@ -15,9 +13,7 @@ _LIBRARIES = ("triton", "nvidia-cutlass-dsl", "apache-tvm-ffi")
 
 def cache_key(options: Options, transformed: Transformed) -> str:
     """The launches' plans are in it, so it also changes when a kernel family stops or starts working."""
-    records = [record for records in transformed.regions.values() for record in records]
-    launches: Iterable[Launch] = (launch for record in records for launch in record.forward + record.backward)
-    plans = sorted({launch.plan.dumps() for launch in launches if launch.plan})
+    plans = sorted({launch.plan.dumps() for launch in transformed.launches if launch.plan})
     facts = (installation(), options.kernels, sorted(options.disable), sorted(map(repr, transformed.targets)), plans)
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 

@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from contextlib import nullcontext
 
+import pytest
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
@@ -106,6 +107,26 @@ class Traced:
 def _partition(joint, inputs, **settings):
     save_block_outputs(joint.graph)
     return min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+class NotRun(Exception):
+    pass
+
+
+def traced_only(model, target, **arguments):
+    """The forward and backward graphs for `target`, whose kernels could not run here."""
+    backend = Traced(target)
+
+    def halt(*_):
+        raise NotRun
+
+    def trace(module, inputs):
+        backend(module, inputs)
+        return halt
+
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), pytest.raises(NotRun):
+        torch.compile(model, backend=trace, fullgraph=True)(**arguments)
+    return backend
 
 
 class Accumulating(TorchDispatchMode):

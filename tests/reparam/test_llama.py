@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from support import Traced, batch, check, counting_batches, error, llama_counts, tiny_llama, train
+from support import Traced, batch, check, counting_batches, error, llama_counts, tiny_llama, traced_only, train
 
 from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam import trial
@@ -51,24 +51,9 @@ def test_training_follows_eager():
     assert max(error(updates[name], update) for name, update in eager_updates.items()) < 1e-3
 
 
-class NotRun(Exception):
-    pass
-
-
 def traced_with_kernels(model, target=TRITON, length=LENGTH):
     """The graphs of a step with real launches, which are not run."""
-    backend = Traced(target)
-
-    def halt(*_):
-        raise NotRun
-
-    def trace(module, inputs):
-        backend(module, inputs)
-        return halt
-
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), pytest.raises(NotRun):
-        torch.compile(model, backend=trace, fullgraph=True)(**batch(model, ROWS, length))
-    return backend
+    return traced_only(model, target, **batch(model, ROWS, length))
 
 
 def saved_activations(backend):

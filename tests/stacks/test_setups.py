@@ -6,31 +6,11 @@ from functools import partial
 
 import pytest
 import torch
-from support import Traced, assert_same, batch, check, error, error_ratios, llama_counts, step, tiny_llama
+from support import Traced, assert_same, batch, check, error, error_ratios, llama_counts, step, tiny_llama, traced_only
 
 from coda_inductor.lowering.choice import Target
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-
-
-class NotRun(Exception):
-    pass
-
-
-def traced_only(model, target, **arguments):
-    """The forward and backward graphs for `target`, whose kernels could not run here."""
-    backend = Traced(target)
-
-    def halt(*_):
-        raise NotRun
-
-    def trace(module, inputs):
-        backend(module, inputs)
-        return halt
-
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), pytest.raises(NotRun):
-        torch.compile(model, backend=trace, fullgraph=True)(**arguments)
-    return backend
 
 
 @pytest.mark.parametrize(

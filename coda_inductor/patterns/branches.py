@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from coda_inductor.findings import Kind, Refusal, Source
+from coda_inductor.findings import Refusal, Source
 from coda_inductor.graphs import example
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.barriers import Found, at, check
@@ -12,10 +12,13 @@ from coda_inductor.patterns.formulas import differentiated
 from coda_inductor.patterns.ledger import Ledger
 from coda_inductor.patterns.linears import is_partition, pieces
 from coda_inductor.patterns.loss import find_loss
-from coda_inductor.patterns.maps import find_maps
+from coda_inductor.patterns.maps import KnownNorms, find_maps
 from coda_inductor.patterns.matches import Branch, Linear, Loss, Map, Plain, Rope
 from coda_inductor.patterns.rope import Norms, find_rope
 from coda_inductor.patterns.survey import Survey
+
+PATTERNS = [find_maps]
+"""Each finds `Map`s among the layers that those before it have left. See docs/adding-a-fusion.md."""
 
 
 def outputs(branch: Branch) -> list[Node]:
@@ -31,12 +34,6 @@ def outputs(branch: Branch) -> list[Node]:
     return [branch.output]
 
 
-def site(branch: Rope | Map | Loss) -> tuple[Kind, Source]:
-    if isinstance(branch, Map):
-        return branch.kind, branch.source
-    return "rope" if isinstance(branch, Rope) else "loss", branch.source
-
-
 def _check_gradients(branch: Branch) -> None:
     """Eager gives no gradient to a layer whose result is only compared, where a region would give zeros."""
     formulas = [branch.formula] if isinstance(branch, Map) else []
@@ -49,8 +46,9 @@ def _check_gradients(branch: Branch) -> None:
 
 class Branches:
     def __init__(self, survey: Survey, norms: Norms, ledger: Ledger) -> None:
-        self._survey, self._norms, self._ledger = survey, norms, ledger
-        self._in_norms = {node for norm in norms.values() for node in norm.region.nodes - norm.region.shared}
+        self._survey, self._ledger = survey, ledger
+        inner = {node for norm in norms.values() for node in norm.region.nodes - norm.region.shared}
+        self._norms = KnownNorms(norms, inner)
 
     def of(self, layers: Sequence[Found[Linear]]) -> list[Found[Branch]]:
         """Sound branches that hold each of `layers` once, whole or in pieces, in graph order."""
@@ -71,8 +69,12 @@ class Branches:
         candidates = [candidate for layer, parts in split.items() for candidate in (layer, *parts)]
         special = self._ropes(candidates, flaws)
         taken = {linear for branch in special for linear in branch.match.linears}
-        special += self._maps([candidate for candidate in candidates if candidate.match not in taken], flaws)
-        taken = {linear for branch in special for linear in branch.match.linears}
+        for pattern in PATTERNS:
+            left = [candidate for candidate in candidates if candidate.match not in taken]
+            for found in pattern(survey, left, self._norms) if left else ():
+                if self._ledger.wants(found.match.kind) and self._is_sound(found, flaws):
+                    special.append(found)
+                    taken.update(found.match.linears)
 
         for layer, parts in split.items():
             rest = parts if any(piece.match in taken for piece in parts) else [layer]
@@ -96,7 +98,7 @@ class Branches:
         refused: list[tuple[Source, Refusal]] = []
         for layer in layers:
             try:
-                if rope := find_rope(self._survey, layer, self._norms):
+                if rope := find_rope(self._survey, layer, self._norms.by_input):
                     self._check(rope, flaws)
                     ropes.append(rope)
             except Refusal as refusal:
@@ -106,15 +108,11 @@ class Branches:
             self._ledger.decline("rope", *refused[0])
         return ropes
 
-    def _maps(self, layers: Sequence[Found[Linear]], flaws: dict[Linear, Refusal]) -> list[Found[Branch]]:
-        found = find_maps(self._survey, layers, self._in_norms) if layers else []
-        return [one for one in found if self._ledger.wants(one.match.kind) and self._is_sound(one, flaws)]
-
     def _is_sound(self, found: Found[Map] | Found[Loss], flaws: dict[Linear, Refusal]) -> bool:
         try:
             self._check(found, flaws)
         except Refusal as refusal:
-            self._ledger.decline(*site(found.match), refusal)
+            self._ledger.decline(found.match.kind, found.match.source, refusal)
             return False
         return True
 

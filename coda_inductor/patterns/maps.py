@@ -1,28 +1,34 @@
 """Elementwise functions of one linear layer (an activation) or of two that read the same rows (a gate)."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from torch.fx import Node
 
-from coda_inductor.findings import Source
+from coda_inductor.findings import Kind, Source
 from coda_inductor.graphs import source
 from coda_inductor.patterns.barriers import Found, region
 from coda_inductor.patterns.formulas import express, is_affine, is_elementwise
 from coda_inductor.patterns.linears import Layers
-from coda_inductor.patterns.matches import Linear, Map
+from coda_inductor.patterns.matches import Linear, Map, Norm
 from coda_inductor.patterns.survey import Survey
-from coda_inductor.patterns.values import dtype
+from coda_inductor.patterns.values import dtype, same_width
 
 
-def find_maps(survey: Survey, layers: Sequence[Found[Linear]], excluded: Container[Node]) -> list[Found[Map]]:
+class KnownNorms(NamedTuple):
+    by_input: Mapping[Node, Found[Norm]]
+    nodes: Container[Node]
+
+
+def find_maps(survey: Survey, layers: Sequence[Found[Linear]], norms: KnownNorms) -> list[Found[Map]]:
     """The largest function that each of `layers` enters. They have one dtype, and read the same rows."""
     by_output = {layer.match.output: layer for layer in layers}
     sources = {output: frozenset([output]) for output in by_output}
 
     def accept(node: Node) -> bool:
-        if node in excluded or not is_elementwise(survey, node, sources):
+        if node in norms.nodes or not is_elementwise(survey, node, sources):
             return False
         read = frozenset().union(*(sources[operand] for operand in survey.operands(node)))
         if len(read) <= 2:
@@ -49,7 +55,9 @@ def find_maps(survey: Survey, layers: Sequence[Found[Linear]], excluded: Contain
             for node in inputs:
                 area |= by_output[node].region
             linears = tuple(by_output[node].match for node in inputs)
-            maps.append(Found(Map(linears, express(survey, inputs, nodes), nodes[-1], _site(survey, nodes)), area))
+            kind: Kind = "gated" if len(linears) == 2 else "activation"
+            formula = express(survey, inputs, nodes)
+            maps.append(Found(Map(kind, linears, formula, nodes[-1], _site(survey, nodes)), area))
     return maps
 
 
@@ -68,6 +76,8 @@ def _site(survey: Survey, nodes: list[Node]) -> Source:
 
 def with_tail(survey: Survey, found: Found[Map], layers: Layers) -> Found[Map] | None:
     """The map with the linear layer that is its only reader."""
+    if found.match.operands or not same_width(found.match.output, found.match.linears[0].output):
+        return None
     between: list[Node] = []
     node = survey.sole_reader(found.match.output)
     while node is not None and survey.keeps_rows(node):

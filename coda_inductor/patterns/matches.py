@@ -9,12 +9,12 @@ except those that a field names as an output.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch.fx import Node
 
-from coda_inductor.epilogue.program import Formula, Pairing
+from coda_inductor.epilogue.program import Formula, Pairing, Role
 from coda_inductor.findings import Declined, Kind, Source
 
 Scalar = float | Node
@@ -119,6 +119,7 @@ class Rope:
     source: Source
     head_norm: Norm | None = None
     wide_norm: Norm | None = None
+    kind: ClassVar[Kind] = "rope"
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -127,18 +128,18 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class Map:
-    """An elementwise function of one linear layer (kind ``activation``) or two (``gated``), in the GEMM's dtype."""
+    """A formula whose arguments are the results of `linears`, and then `operands`. Its backward is derived."""
 
+    kind: Kind
     linears: tuple[Linear, ...]
     formula: Formula
     output: Node
+    """In the GEMM's dtype. It may split the features into several axes, but keeps their order."""
     source: Source
+    operands: tuple[tuple[Role, Node], ...] = ()
+    """A ``column`` vector, repeated if it is shorter than a row; a ``row`` vector; or a ``tile`` like `output`."""
     tail: Linear | None = None
     """The linear layer that is the only reader of `output`, if there is one. It is part of the match."""
-
-    @property
-    def kind(self) -> Kind:
-        return "gated" if len(self.linears) == 2 else "activation"
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,6 +177,7 @@ class Loss:
     """int64, one for each selected row in order, in any shape. None if no reader picks."""
     readers: tuple[CrossEntropy | RowStatistic, ...]
     source: Source
+    kind: ClassVar[Kind] = "loss"
 
     @property
     def linears(self) -> tuple[Linear, ...]:

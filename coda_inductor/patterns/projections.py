@@ -8,7 +8,7 @@ from torch.fx import Node
 from coda_inductor.findings import Refusal
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.barriers import Found, Region, at, check, outside_reader, region
-from coda_inductor.patterns.branches import outputs, site
+from coda_inductor.patterns.branches import outputs
 from coda_inductor.patterns.ledger import Ledger
 from coda_inductor.patterns.linears import Layers
 from coda_inductor.patterns.matches import Branch, Linear, Loss, Norm, Plain, Projection, Rope
@@ -76,7 +76,7 @@ def without_norm(survey: Survey, branches: Sequence[Found[Branch]], ledger: Ledg
         try:
             projections += [join(survey, launch)] if special else []
         except Refusal as refusal:
-            for kind, source in dict(map(site, special)).items():
+            for kind, source in {branch.kind: branch.source for branch in special}.items():
                 ledger.decline(kind, source, refusal)
     return projections
 

@@ -9,17 +9,29 @@ import torch
 from torch import Tensor
 
 from coda_inductor.epilogue.derivative import gradients as derive
-from coda_inductor.epilogue.language import Expr, apply, call, column, group_sum, lift, partner, table, tile
+from coda_inductor.epilogue.language import (
+    Expr,
+    Result,
+    apply,
+    call,
+    column,
+    column_sum,
+    group_sum,
+    lift,
+    partner,
+    table,
+    tile,
+)
 from coda_inductor.epilogue.program import Formula, Pairing
 from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam.differentiable import Gradients
 from coda_inductor.reparam.linear import Slope, total
-from coda_inductor.reparam.operands import Linear, Norm, Preparation, precise, uniform
+from coda_inductor.reparam.operands import Extra, Linear, Norm, Preparation, uniform
 from coda_inductor.reparam.ops import after
 from coda_inductor.reparam.result_norm import Measured
 
-Vectors = list[tuple[Tensor, Expr]]
-"""Column vectors of a branch's own, each with the expression whose column sums are its gradient."""
+Shares = list[tuple[Tensor, Result]]
+"""Operands of a branch's own, each with the result that is its gradient."""
 
 
 class Plain(NamedTuple):
@@ -36,26 +48,30 @@ class Plain(NamedTuple):
     def result(self, zs: Sequence[Expr]) -> Expr:
         return zs[0]
 
-    def slopes(self, dy: Tensor, y: Tensor | None, zs: Sequence[Tensor]) -> tuple[list[Slope], Vectors]:
+    def slopes(self, dy: Tensor, y: Tensor | None, zs: Sequence[Tensor]) -> tuple[list[Slope], Shares]:
         return [Slope(self.linears[0], tile(dy), None if y is None else tile(y) * tile(dy), stored=dy)], []
 
 
 class Map(NamedTuple):
     linears: tuple[Linear, ...]
     formula: Formula
+    extras: tuple[Extra, ...] = ()
 
     @property
     def reads_z(self) -> bool:
         return True
 
     def prepared(self, prepare: Preparation) -> Map:
-        return self._replace(linears=tuple(map(prepare.linear, self.linears)))
+        linears = tuple(map(prepare.linear, self.linears))
+        return Map(linears, self.formula, tuple(prepare.extra(one, linears[0].weight.shape[0]) for one in self.extras))
 
     def result(self, zs: Sequence[Expr]) -> Expr:
-        return apply(self.formula, zs)
+        return apply(self.formula, [*zs, *(extra.load() for extra in self.extras)])
 
-    def slopes(self, dy: Tensor, y: Tensor | None, zs: Sequence[Tensor]) -> tuple[list[Slope], Vectors]:
-        return self.derived(tile(dy), zs)[0], []
+    def slopes(self, dy: Tensor, y: Tensor | None, zs: Sequence[Tensor]) -> tuple[list[Slope], Shares]:
+        loads = [extra.load() for extra in self.extras]
+        shares = zip(self.extras, derive(apply(self.formula, [*map(tile, zs), *loads]), tile(dy), loads), strict=True)
+        return self.derived(tile(dy), zs)[0], [(extra.tensor, extra.gradient(share)) for extra, share in shares]
 
     def derived(self, dy: Expr, saved: Sequence[Tensor]) -> tuple[list[Slope], Expr]:
         """The slopes, and the map's result again."""
@@ -84,7 +100,7 @@ class Rope(NamedTuple):
         if norm is not None:
             width = linear.weight.shape[0]
             gain, shift = (
-                None if vector is None else precise(vector).flatten().repeat(width // vector.numel())
+                None if vector is None else prepare.extra(Extra("column", vector), width).tensor
                 for vector in (norm.gain, norm.shift)
             )
             norm = norm._replace(gain=gain, shift=shift)
@@ -93,21 +109,21 @@ class Rope(NamedTuple):
     def result(self, zs: Sequence[Expr]) -> Expr:
         return self._rotated(zs[0])[0]
 
-    def slopes(self, dy: Tensor, y: Tensor | None, zs: Sequence[Tensor]) -> tuple[list[Slope], Vectors]:
+    def slopes(self, dy: Tensor, y: Tensor | None, zs: Sequence[Tensor]) -> tuple[list[Slope], Shares]:
         z = tile(zs[0]) if self.reads_z else lift(0.0)  # a rotation's derivative does not depend on its argument
         rotated, vectors = self._rotated(z)
         dz, *shares = derive(rotated, tile(dy), [z, *(loaded for _, loaded in vectors)])
         product = z * dz if self.reads_z else None if y is None else tile(y) * tile(dy)
         slope = Slope(self.linears[0], dz, product, mixed=True)
-        return [slope], [(v, s) for (v, _), s in zip(vectors, shares, strict=True)]
+        return [slope], [(v, column_sum(s)) for (v, _), s in zip(vectors, shares, strict=True)]
 
     def separated(self, y: Tensor) -> tuple[Tensor, ...]:
         """The results that take turns in `y`, as views."""
         count, size = len(self.rotating), self.pairing.period
         return (y,) if count == 1 else y.unflatten(1, (y.shape[1] // (count * size), count, size)).unbind(2)
 
-    def _rotated(self, z: Expr) -> tuple[Expr, Vectors]:
-        vectors: Vectors = []
+    def _rotated(self, z: Expr) -> tuple[Expr, list[tuple[Tensor, Expr]]]:
+        vectors: list[tuple[Tensor, Expr]] = []
         if (norm := self.head_norm) is not None:
             size = self.pairing.period
             if norm.centred:

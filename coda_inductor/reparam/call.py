@@ -11,7 +11,7 @@ from coda_inductor.reparam.branches import Map, NormedRope, Plain, Rope, Table
 from coda_inductor.reparam.head import Head
 from coda_inductor.reparam.mlp import Mlp
 from coda_inductor.reparam.norm import Next
-from coda_inductor.reparam.operands import Adapter, Hints, Input, Layout, Linear, Norm, Returned
+from coda_inductor.reparam.operands import Adapter, Extra, Hints, Input, Layout, Linear, Norm, Returned
 from coda_inductor.reparam.projection import Projection
 from coda_inductor.reparam.readers import Reader, Readers
 from coda_inductor.reparam.residual import Join, Residual
@@ -22,7 +22,7 @@ _TYPES = {
     kind.__name__: kind
     for kind in (
         *(Projection, Mlp, Residual, Head, Table, Plain, Map, Rope, NormedRope, Join, Next, Reader, Readers),
-        *(Adapter, Hints, Input, Layout, Linear, Norm, Op, Pairing, Target),
+        *(Adapter, Extra, Hints, Input, Layout, Linear, Norm, Op, Pairing, Target),
     )
 }
 

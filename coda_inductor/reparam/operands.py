@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from coda_inductor.epilogue.language import Expr, Value, column
+from coda_inductor.epilogue.language import Expr, Result, Value, column, column_sum, row, row_sum, store, tile
+from coda_inductor.epilogue.program import Role
 from coda_inductor.reparam import tree
 
 Number = Any
@@ -45,6 +46,22 @@ class Norm(NamedTuple):
     shift: Tensor | None
     eps: Number
     gain_offset: float = 0.0
+
+
+class Extra(NamedTuple):
+    """What a branch reads beside its layers' results. Once prepared, it is what the load of its `role` takes."""
+
+    role: Role
+    tensor: Tensor
+
+    def load(self) -> Expr:
+        return {"column": column, "row": row, "tile": tile}[self.role](self.tensor)
+
+    def gradient(self, share: Expr) -> Result:
+        """`share` is the gradient of the load, element by element."""
+        if self.role == "tile":
+            return store(share, self.tensor.dtype)
+        return column_sum(share) if self.role == "column" else row_sum(share)
 
 
 class Hints(NamedTuple):
@@ -139,6 +156,14 @@ class Preparation:
         if norm.gain is None or not norm.gain_offset:
             return norm
         return norm._replace(gain=precise(norm.gain) + norm.gain_offset, gain_offset=0.0)
+
+    def extra(self, extra: Extra, width: int) -> Extra:
+        """`width` is that of the layers' results."""
+        role, tensor = extra
+        if role == "tile":
+            return Extra(role, tensor.reshape(-1, width))
+        vector = precise(tensor).flatten()
+        return Extra(role, vector.repeat(width // vector.numel()) if role == "column" else vector)
 
     def linear(self, linear: Linear) -> Linear:
         weight = self._features(linear, linear.weight, int(linear.transposed), linear.dtype)

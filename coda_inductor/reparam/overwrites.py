@@ -16,7 +16,7 @@ from coda_inductor import torch_private as private
 from coda_inductor.graphs import example
 from coda_inductor.reparam import tree
 from coda_inductor.reparam.head import Head
-from coda_inductor.reparam.operands import Input
+from coda_inductor.reparam.operands import Extra, Input
 from coda_inductor.reparam.sites import Site
 from coda_inductor.reparam.splice import storages
 
@@ -48,10 +48,10 @@ def reread_by(site: Site) -> set[Any]:
     """The storages that the backward of `site` reads, where eager's may not."""
     if not any(example(output).requires_grad for output in site.outputs):
         return set()
-    sources: list[Any] = []
-    tree.replace(site.region, Input, sources.append)
+    normed = [source.x for source in tree.find(site.region, Input) if source.norm]
+    extras = [extra.tensor for extra in tree.find(site.region, Extra)]
     logits = site.outputs[:1] if isinstance(site.region, Head) else ()
-    return storages([*logits, *(source.x for source in sources if source.norm)])
+    return storages([*logits, *normed, *extras])
 
 
 def watching(compiled: Callable[..., Any], watched: Watched) -> Callable[..., Any]:

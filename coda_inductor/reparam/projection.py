@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from coda_inductor.epilogue.language import Expr, column_sum, store
+from coda_inductor.epilogue.language import Expr, store
 from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam import norm as norms
 from coda_inductor.reparam import result_norm
-from coda_inductor.reparam.branches import Branch, NormedRope, Rope, Vectors
+from coda_inductor.reparam.branches import Branch, NormedRope, Rope, Shares
 from coda_inductor.reparam.differentiable import Forward, Gradients, differentiate
 from coda_inductor.reparam.launch import Results, launch
 from coda_inductor.reparam.linear import Backward, Slope, lows, project, reread, with_lows
@@ -62,22 +62,22 @@ class Projection(NamedTuple):
         gradients.add(self.source.x, d_passed)
         backward = Backward(target, self.source._replace(hints=hints), gradients, late=self.late)
         parts: list[list[Slope]] = []
-        vectors: list[Vectors] = []
+        wanted: list[Shares] = []
         for branch, dy, y, z in zip(with_lows(self.branches, low), dys, ys, zs, strict=True):
             if dy is None or not gradients.wants(self.source.x, self.source.norm, branch):
                 continue
             if isinstance(branch, NormedRope):
                 parts.append([branch.slope(target, gradients, dy, z)])
-                vectors.append([])
+                wanted.append([])
             else:
                 slopes, shares = branch.slopes(dy, y, z)
                 parts.append(slopes)
-                vectors.append([(vector, share) for vector, share in shares if gradients.wants(vector)])
-        also: list[Results] = [{i: column_sum(share) for i, (_, share) in enumerate(own)} for own in vectors]
+                wanted.append([(operand, share) for operand, share in shares if gradients.wants(operand)])
+        also: list[Results] = [{i: share for i, (_, share) in enumerate(own)} for own in wanted]
         terms, computed = backward.through(parts, also)
-        for own, results in zip(vectors, computed, strict=True):
-            for i, (vector, _) in enumerate(own):
-                gradients.add(vector, results[i])
+        for own, results in zip(wanted, computed, strict=True):
+            for i, (operand, _) in enumerate(own):
+                gradients.add(operand, results[i])
         backward.finish(terms)
 
 

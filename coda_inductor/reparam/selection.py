@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from coda_inductor.reparam.sites import Site
 from coda_inductor.reparam.splice import storages
 from coda_inductor.reparam.trial import Trial, Trials
 
-_TAIL = "tail"
+_TAIL, _NORM = "tail", "norm"
 _ADDITIONS = (operator.add, torch.add, "add")
 
 
@@ -80,9 +81,9 @@ class _Selection:
                 break
         if kept and kept.norm:
             self._normed[kept.norm] = kept
-        for kind, source in reversed(sites.kinds(match)):
-            if kept is None or (kind, source) not in sites.kinds(kept):
-                self.declined.append(Declined(kind, source, refusals[kind, source].code, refusals[kind, source].reason))
+        lost = Counter(sites.kinds(match)) - Counter(sites.kinds(kept) if kept else ())
+        for site in reversed(list(lost.elements())):
+            self.declined.append(Declined(*site, refusals[site].code, refusals[site].reason))
         if (left := self._sum_after(match)) and not (kept and self._sum_after(kept)):
             self.residual(left)
 
@@ -108,16 +109,17 @@ def _reductions(match: Projection) -> Iterator[Projection]:
     """`match`, and then with ever more of it left to Inductor."""
     first = match.branches[0]
     features: list[str] = [_TAIL] if isinstance(first, Map) and first.tail else []
-    features += dict(sites.kinds(match))
+    features += [_NORM] if match.norm else []
+    features += dict.fromkeys(branch.kind for branch in match.branches if not isinstance(branch, Plain))
     for count in range(len(features)):
         for dropped in itertools.combinations(features, count):
-            norm = match.norm if match.norm and match.norm.kind not in dropped else None
+            norm = None if _NORM in dropped else match.norm
             reduced = Projection(norm, tuple(kept for branch in match.branches for kept in _without(branch, dropped)))
             if sites.kinds(reduced):
                 yield reduced
 
 
 def _without(branch: Branch, dropped: tuple[str, ...]) -> list[Branch]:
-    if not isinstance(branch, Plain) and sites.kind_of(branch) in dropped:
+    if not isinstance(branch, Plain) and branch.kind in dropped:
         return [Plain(linear) for linear in branch.linears]
     return [replace(branch, tail=None) if isinstance(branch, Map) and _TAIL in dropped else branch]

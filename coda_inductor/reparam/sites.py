@@ -19,7 +19,7 @@ from coda_inductor.reparam.call import Region
 from coda_inductor.reparam.head import Head
 from coda_inductor.reparam.mlp import Mlp
 from coda_inductor.reparam.norm import Next
-from coda_inductor.reparam.operands import Adapter, Input, Layout, Linear, Norm, inverse
+from coda_inductor.reparam.operands import Adapter, Extra, Input, Layout, Linear, Norm, inverse
 from coda_inductor.reparam.projection import Projection
 from coda_inductor.reparam.readers import Reader, Readers
 from coda_inductor.reparam.residual import Join, Residual
@@ -43,18 +43,14 @@ def kinds(projection: matches.Projection) -> list[tuple[Kind, Source]]:
     """The sites that a report counts."""
     found: list[tuple[Kind, Source]] = [(projection.norm.kind, projection.norm.source)] if projection.norm else []
     for branch in projection.branches:
-        if not isinstance(branch, matches.Plain) and not (kind_of(branch) == "rope" and "rope" in dict(found)):
-            found.append((kind_of(branch), branch.source))
+        if not isinstance(branch, matches.Plain) and not (branch.kind == "rope" and "rope" in dict(found)):
+            found.append((branch.kind, branch.source))
     return found
 
 
 def residual_kinds(residual: matches.Residual) -> list[tuple[Kind, Source]]:
     norm = residual.norm
     return [("residual", residual.source), *([(norm.kind, norm.source)] if norm else [])]
-
-
-def kind_of(branch: matches.Rope | matches.Map | matches.Loss) -> Kind:
-    return branch.kind if isinstance(branch, matches.Map) else "rope" if isinstance(branch, matches.Rope) else "loss"
 
 
 def of_residual(match: matches.Residual, following: matches.Projection | None) -> Site:
@@ -87,9 +83,8 @@ def of_projection(
         case [matches.Map(tail=matches.Linear() as tail) as branch]:
             outputs = (residual.output if residual else tail.output,)
             found += residual_kinds(residual) if residual else []
-            mapped = Map(tuple(map(_linear, branch.linears)), branch.formula)
             join = _join(residual, following) if residual else None
-            region = Mlp(source, mapped, _linear(tail), join, layout(outputs[0]), passed)
+            region = Mlp(source, _map(branch), _linear(tail), join, layout(outputs[0]), passed)
         case _:
             branches, results = zip(*map(_branch, match.branches), strict=True)
             outputs, layouts = zip(*(item for own in results for item in own.items()), strict=True)
@@ -163,11 +158,16 @@ def _branch(match: matches.Branch) -> tuple[Branch, dict[Node, Layout]]:
     match match:
         case matches.Plain(linear):
             return Plain((_linear(linear),)), {linear.output: layout(linear.output)}
-        case matches.Map(linears, formula, output):
-            return Map(tuple(map(_linear, linears)), formula), {output: layout(output)}
+        case matches.Map(output=output):
+            return _map(match), {output: layout(output)}
         case matches.Rope():
             return _rope(match)
     raise AssertionError("a loss is the only branch of its projection")
+
+
+def _map(match: matches.Map) -> Map:
+    operands = tuple(Extra(role, _held(node)) for role, node in match.operands)
+    return Map(tuple(map(_linear, match.linears)), match.formula, operands)
 
 
 def _rope(match: matches.Rope) -> tuple[Branch, dict[Node, Layout]]:

@@ -14,6 +14,13 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
+def find(tree: Any, kind: Any) -> list[Any]:
+    """The instances of `kind` in `tree`, in order."""
+    if isinstance(tree, kind):
+        return [tree]
+    return [found for item in tree for found in find(item, kind)] if isinstance(tree, tuple) else []
+
+
 def tensors(tree: Any) -> list[Tensor]:
     """The tensors in `tree`, each once."""
     return list({id(leaf): leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)}.values())

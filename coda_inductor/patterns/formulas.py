@@ -100,7 +100,6 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "div": lambda input, other, rounding_mode: call("div", input, other),
     "where": lambda condition, input, other: call("where", condition, input, other),
     "reciprocal": lambda input: 1.0 / input,
-    "erfc": lambda input: 1.0 - call("erf", input),
     "silu": lambda input: input * call("sigmoid", input),
     "mish": lambda input: input * call("tanh", _softplus(input)),
     "relu6": lambda input: _hardtanh(input, 0.0, 6.0),

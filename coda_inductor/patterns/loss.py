@@ -119,16 +119,9 @@ def _follow(survey: Survey, head: Node) -> dict[Node, Layout]:
 
 def _selection(survey: Survey, node: Node) -> Selection:
     call = survey[node]
-    rank = len(shape(call.input))
-    cuts = [cut for cut in call["cuts"] if cut.axis != rank - 1]
-    bounds = [bound for cut in cuts for bound in (cut.start, cut.stop)]
-    if len(shape(node)) != rank or not all(bound is None or isinstance(bound, int) for bound in bounds):
-        return ()
-    # An index that drops one axis while another is added keeps the rank, and moves the others.
-    untouched = [axis for axis in range(rank) if all(cut.axis != axis for cut in cuts)]
-    if not all(equal(cut.step, 1) for cut in cuts):
-        return ()
-    if not all(equal(shape(node)[axis], shape(call.input)[axis]) for axis in untouched):
+    cuts = [cut for cut in call["cuts"] if cut.axis != len(shape(call.input)) - 1]
+    fixed = all(bound is None or isinstance(bound, int) for cut in cuts for bound in (cut.start, cut.stop))
+    if not (call["keeps_axes"] and fixed and all(equal(cut.step, 1) for cut in cuts)):
         return ()
     return tuple((cut.axis, cut.start, cut.stop) for cut in cuts)
 

@@ -36,6 +36,8 @@ def find_rope(survey: Survey, layer: Found[Linear], norms: Norms) -> Found[Rope]
         raise Refusal(
             codes.ROPE_LAYOUT, f"{at(rotated(values)[-1])} rotates columns that never form a whole head again"
         )
+    if len(turns) > 1 and (norm := next(filter(None, (values[node].norm for node in turns)), None)):
+        raise Refusal(codes.ROPE_PATH, f"the norm at {norm.match.source} spans several of the heads that are rotated")
     rotations = {
         node: _rotation(_columns(values[node], i), node) for i, node in enumerate(turns) if node in rotated(values)
     }

@@ -7,7 +7,8 @@ Beside the names in `_SIGNATURES` there are:
 reshape    input               the same elements in the same order: views, copies, dropout that is off
 cast       input               the same elements in another floating dtype
 permute    input, dims
-slice      input, cuts         basic indexing, or one piece of a split; the result may drop or add unit axes
+slice      input, cuts,        basic indexing, or one piece of a split; unless it keeps its axes, the result
+           keeps_axes          drops or adds some of size one
 pieces     input, dim          a split, whose pieces are slices of its input
 metadata                       reads a tensor's size or type, and none of its elements
 =========  ==================  ==========================================================================
@@ -67,7 +68,7 @@ def _takes(*required: str, **defaults: Any) -> dict[str, Any]:
 
 
 _UNARY = (
-    *("neg", "abs", "exp", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "erfc", "sin", "cos", "square"),
+    *("neg", "abs", "exp", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos", "square"),
     *("reciprocal", "logsigmoid", "softsign", "tanhshrink", "detach", "view_as_real", "view_as_complex"),
 )
 _ACTIVATIONS = ("relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid")
@@ -163,8 +164,9 @@ def spell(node: Node) -> Call:
     args = _bind(node, name)
     if args is None or (in_place and name in ("transpose", "detach")):
         return OPAQUE
-    in_place = bool(args.pop("inplace", False)) or in_place
-    return _simplify(node, Call(name, args, in_place))
+    flag = args.pop("inplace", False)
+    # Where `F.elu` takes this flag, `F.elu_` takes a scale.
+    return _simplify(node, Call(name, args, flag or in_place)) if isinstance(flag, bool) else OPAQUE
 
 
 def _name(node: Node) -> str:
@@ -266,7 +268,7 @@ def _indexing(node: Node, x: Node) -> Call:
     entries = list(index) if isinstance(index, tuple) else [index]
     if not all(entry is None or entry is Ellipsis or type(entry) in (int, slice) for entry in entries):
         return OPAQUE
-    entries = [entry for entry in entries if entry is not None]
+    adds_axes, entries = None in entries, [entry for entry in entries if entry is not None]
     cuts, axis = [], 0
     for entry in entries:
         if entry is Ellipsis:
@@ -280,13 +282,14 @@ def _indexing(node: Node, x: Node) -> Call:
         if not (equal(start, 0) and stop is None and equal(step, 1)):
             cuts.append(Cut(axis, start, stop, step))
         axis += 1
-    return _slice(node, x, cuts)
+    return _slice(node, x, cuts, adds_axes)
 
 
-def _slice(node: Node, x: Node, cuts: list[Cut]) -> Call:
+def _slice(node: Node, x: Node, cuts: list[Cut], adds_axes: bool = False) -> Call:
     if not cuts or same_shape(shape(x), shape(node)):
         return Call("reshape", {"input": x})
-    return Call("slice", {"input": x, "cuts": tuple(cuts)})
+    keeps_axes = not adds_axes and len(shape(node)) == len(shape(x))
+    return Call("slice", {"input": x, "cuts": tuple(cuts), "keeps_axes": keeps_axes})
 
 
 def indices(cut: Cut, size: int) -> range:

@@ -197,6 +197,11 @@ def beside_a_value_head(t):
     return flat_loss(F.linear(normed, t.vocabulary), t.labels), F.linear(normed, t.w)
 
 
+@case(declined="loss:loss-path")
+def rows_sliced_after_their_axis_moved(t):
+    return flat_loss(head(t)[0, 1:, None][1:], t.labels[0, 2:])
+
+
 @case(declined="loss:loss-without-head")
 def logits_from_outside(t):
     return flat_loss(t.x[:, 1:], t.labels[:, 1:])

@@ -19,7 +19,7 @@ ACTIVATIONS = {
     "chosen_by_method": lambda z: z.where(z < 0, torch.sin(z)),
     "rational": lambda z: z / (1 + z**2) - (2 + z.cos()) ** -0.5,
     "with_alpha": lambda z: torch.sub(torch.add(1, z.tanh(), alpha=3), z, alpha=2),
-    "largest": lambda z: torch.maximum(z, z * 0.5) + torch.erfc(z),
+    "largest": lambda z: torch.maximum(z, z * 0.5) + torch.erf(z),
 }
 
 
@@ -105,6 +105,16 @@ def only_scaled(t):
 @case()
 def not_elementwise(t):
     return F.linear(t.x, t.w).softmax(-1)
+
+
+@case()
+def tail_that_one_minus_erf_would_lose(t):
+    return torch.erfc(F.linear(t.x, t.w) + 6).log()
+
+
+@case()
+def elu_in_place_with_a_scale(t):
+    return F.elu_(F.linear(t.x, t.w), 1.0, 2.0)
 
 
 @case()

@@ -27,6 +27,16 @@ def called_over_two_axes(t):
     return F.linear(F.rms_norm(t.x, (8, 8)), t.w)
 
 
+@case("layernorm")
+def called_over_the_last_size(t):
+    return F.linear(F.layer_norm(t.x, t.x.shape[-1:], t.gain), t.w)
+
+
+@case(declined="layernorm:norm-axis")
+def called_over_the_last_two_sizes(t):
+    return F.linear(F.layer_norm(t.x, t.x.shape[1:]), t.w)
+
+
 @case("rmsnorm")
 def product_and_division(t):
     return F.linear(t.x / torch.sqrt(t.eps + torch.mean(t.x * t.x, dim=[2], keepdim=True)) * t.gain, t.w)

@@ -241,6 +241,12 @@ def heads_in_turns_with_a_norm(t):
 
 
 @case(declined="rope:rope-path")
+def heads_in_turns_under_one_norm(t):
+    q, k, v = F.rms_norm(F.linear(t.x, t.qkv).view(2, 8, 4, 24), (24,)).transpose(1, 2).chunk(3, -1)
+    return rotate(q, t.cos, t.sin), rotate(k, t.cos, t.sin), v
+
+
+@case(declined="rope:rope-path")
 def some_of_the_heads(t):
     z = heads(F.linear(t.x, t.qkv))
     return rotate(z[:, :-2], t.cos, t.sin), rotate(z[:, [-2]], t.cos, t.sin), z[:, [-1]]

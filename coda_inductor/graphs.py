@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from coda_inductor.findings import Source
+from coda_inductor.torch_private import is_plain_example
 
 _FRAME = re.compile(r'^\s*File "(?P<path>.*)", line (?P<line>\d+).*\n?(?!\s*File ")(?P<text>.*)', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -26,3 +27,9 @@ def source(node: Node) -> Source:
     ]
     users = [frame for frame in frames if not frame.path.startswith(_TORCH)]
     return (users or frames or [Source("<unknown>", 0, "")])[-1]
+
+
+def share_memory(a: Any, b: Any) -> bool:
+    """Whether two examples are plain tensors with one storage."""
+    plain = all(isinstance(value, torch.Tensor) and is_plain_example(value) for value in (a, b))
+    return plain and a.untyped_storage() is b.untyped_storage()

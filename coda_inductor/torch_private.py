@@ -63,6 +63,10 @@ def write_count(value: torch.Tensor) -> int:
     return value._version
 
 
+DATA_ACCESSES = (torch._C._autograd._get_data_attr, torch.Tensor.set_)  # type: ignore[attr-defined]
+"""Dynamo's traces of reading and of assigning ``tensor.data``, through which a write escapes `write_count`."""
+
+
 def number_hint(value: Any) -> Any:
     """The value that a number had when it was traced, with no guard. None for one that depends on a tensor's data."""
     return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat) else value

@@ -169,7 +169,10 @@ def _number(argument: Any, what: str) -> float:
 
 
 def scale_of(call: Call) -> float:
-    return 1 / math.sqrt(example(call.query).shape[3]) if call.scale is None else _number(call.scale, "scale")
+    scale = 1 / math.sqrt(example(call.query).shape[3]) if call.scale is None else _number(call.scale, "scale")
+    if scale <= 0:  # Flash attention hides a score before it scales it.
+        raise Refusal(codes.KERNEL, f"the scale is {scale}")
+    return scale
 
 
 def check(call: Call) -> None:
@@ -188,6 +191,8 @@ def check(call: Call) -> None:
         raise Refusal(codes.SHAPE, f"a size is zero or depends on data: {shapes}")
     if not same(call.key.heads, call.value.heads) or q.shape[1] % call.key.heads != 0:
         raise Refusal(codes.SHAPE, shapes)
+    if q.shape[1] != example(call.node).shape[1]:
+        raise Refusal(codes.SHAPE, "the queries' one head is broadcast to those of the keys")
     _check_kernel(call, q, v)
     if mask is not None:
         _check_mask(call, q, mask)

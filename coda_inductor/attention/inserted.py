@@ -53,7 +53,7 @@ def attend_one_query(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *, scale: fl
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return _laid_out(F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True), order)
     grouped = q.squeeze(2).unflatten(1, (k.shape[1], -1))
-    out = F.scaled_dot_product_attention(grouped, k, v, attn_mask=mask, scale=scale)
+    out = F.scaled_dot_product_attention(grouped, k, v, attn_mask=as_rows(mask)[:, None], scale=scale)
     return _laid_out(out.flatten(1, 2).unsqueeze(2), order)
 
 

@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from coda_inductor import torch_private as private
-from coda_inductor.graphs import example
+from coda_inductor.graphs import example, share_memory
 
 _LIBRARIES = frozenset(("torch", "_operator", "builtins"))
 _PURE = frozenset(
@@ -40,9 +40,13 @@ def is_pure(node: Node) -> bool:
 
 
 def is_written(node: Node) -> bool:
-    """Whether the graph writes in place to the tensor `node`, or to a view of it, at any point."""
+    """Whether the graph may write in place to the tensor `node`, or to a view of it, at any point."""
     value = example(node)
-    return isinstance(value, Tensor) and (value.is_inference() or private.write_count(value) > 0)
+    if not isinstance(value, Tensor):
+        return False
+    escapes = (x for f in private.DATA_ACCESSES for x in node.graph.find_nodes(op="call_function", target=f))
+    uncounted = any(share_memory(value, example(x.all_input_nodes[0])) for x in escapes)
+    return uncounted or value.is_inference() or private.write_count(value) > 0
 
 
 class Recipe(NamedTuple):

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from coda_inductor import torch_private as private
 from coda_inductor.findings import Source
-from coda_inductor.graphs import example, source
+from coda_inductor.graphs import example, share_memory, source
 from coda_inductor.reparam.rewrite import Record
 from coda_inductor.transform import Transformed
 
@@ -92,6 +92,4 @@ def _steps(module: GraphModule, path: str) -> Iterator[Step]:
 def _views(value: Any, node: Node) -> bool:
     """Whether `value` shares memory with `node`'s tensor, or with the first of its tensors."""
     other = example(node)
-    pair = (value, other[0] if isinstance(other, tuple | list) else other)
-    plain = all(isinstance(tensor, torch.Tensor) and private.is_plain_example(tensor) for tensor in pair)
-    return plain and pair[0].untyped_storage() is pair[1].untyped_storage()
+    return share_memory(value, other[0] if isinstance(other, tuple | list) else other)

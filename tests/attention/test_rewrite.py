@@ -101,6 +101,27 @@ def test_a_mask_written_between_two_calls():
     assert agrees(layers, operands(N), then="aot_eager").served() == {"causal": 1, "segments": 1}
 
 
+def test_a_mask_written_through_its_data():
+    def layer(q, k, v):
+        mask = torch.ones(N, N, dtype=torch.bool).tril()
+        mask.data[6:, :6] = False
+        return attention(q, k, v, mask)
+
+    assert agrees(layer, operands(N)).served() == {"segments": 1}
+
+
+def test_a_mask_given_other_data_between_two_calls():
+    def layers(q, k, v, mask, other):
+        q = attention(q, k, v, mask)
+        mask.data = other
+        return attention(q, k, v, mask)
+
+    backend, qkv = Rewriter(), operands(N)
+    compiled = torch.compile(layers, backend=backend, fullgraph=True)
+    assert_close(*(call(*qkv, band(N, N), band(N, 3)) for call in (compiled, layers)), **EXACT)
+    assert backend.served() == {"causal": 1, "segments": 1}
+
+
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_all_layers_and_masks_share_one_sync(syncs, checkpointed, dynamic):
@@ -186,8 +207,9 @@ def test_the_repeat_is_dropped_without_a_mask(causal):
     assert "expand" not in backend.graphs[0].code
 
 
-def test_decoding_needs_no_sync_and_no_repeat(syncs):
-    backend = agrees(attention, operands(1, N), mask_of("holes")[:, :, -1:])
+@pytest.mark.parametrize("mask_heads", [1, 4])
+def test_decoding_needs_no_sync_and_no_repeat(syncs, mask_heads):
+    backend = agrees(attention, operands(1, N), mask_of("holes")[:, :, -1:].expand(-1, mask_heads, -1, -1))
     (node,) = inserted(backend)
     assert (node.target, example(node.args[1]).shape[1], syncs) == (attend_one_query, 2, [])
 
@@ -253,6 +275,20 @@ def test_a_declined_call_is_left_alone_and_says_why(code):
     backend = agrees(DECLINED[code], operands(N), mask_of("packed"))
     assert (backend.outcomes(), inserted(backend)) == ([code], [])
     assert backend.findings[0].source.path.endswith("mask_cases.py")
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.5])
+def test_a_scale_that_is_not_positive_is_declined(scale):
+    backend = agrees(lambda *operands: attention(*operands, scale=scale), operands(N), mask_of("causal"))
+    assert backend.outcomes() == ["mask-kernel"]
+
+
+def test_one_query_head_that_is_broadcast_to_repeated_keys_is_declined():
+    def layer(*operands):
+        q, k, v = (x.transpose(1, 2)[:, :1] for x in operands)
+        return F.scaled_dot_product_attention(q, repeat(k, 4), repeat(v, 4))
+
+    assert agrees(layer, operands(N)).outcomes() == ["mask-shape"]
 
 
 def test_a_call_under_vmap_is_declined():

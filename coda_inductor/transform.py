@@ -16,9 +16,10 @@ from coda_inductor.graphs import example
 from coda_inductor.lowering.choice import Target
 from coda_inductor.lowering.run import Launch
 from coda_inductor.options import Options
+from coda_inductor.patterns import codes
 from coda_inductor.patterns.find import find
 from coda_inductor.patterns.matches import Matches
-from coda_inductor.reparam import call, codes, sites
+from coda_inductor.reparam import call, sites
 from coda_inductor.reparam.overwrites import Boundary, Watched, watching
 from coda_inductor.reparam.returned_logits import Logits, reattaching
 from coda_inductor.reparam.rewrite import Record, rewrite

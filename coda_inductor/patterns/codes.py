@@ -28,9 +28,9 @@ MODE = Code(
     "Put the whole region under the same context managers.",
 )
 TRANSFORM = Code(
-    "function-transform",
-    "The region runs under a `torch.func` transform or forward-mode differentiation.",
-    "None: Inductor compiles it.",
+    "inside-transform",
+    "The region is inside control flow, or is differentiated in another way than by one ordinary backward.",
+    "Move the layers out of `torch.cond`, `torch.func`, forward mode and `autograd.grad(create_graph=True)`.",
 )
 SUBCLASS = Code(
     "tensor-subclass",

@@ -12,8 +12,3 @@ SIZE = Code(
     "A size of the site depends on a tensor's values, or cannot be read from the site's inputs.",
     "None, unless the number of rows can be made independent of the data.",
 )
-TRANSFORM = Code(
-    "inside-transform",
-    "The site is inside control flow or a transform that differentiates it in a way of its own.",
-    "Move the layers out of `torch.cond`, `torch.func` and the like.",
-)

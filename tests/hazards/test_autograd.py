@@ -112,6 +112,6 @@ def test_a_function_transform_inside_or_outside_fuses_nothing(name):
     expected = transform(block, inputs)
     inside = torch.compile(lambda *x: transform(block, x), backend=backend, fullgraph=True)(*inputs)
     torch.testing.assert_close(inside, expected, **CLOSE)
-    assert {code for _, code in backend.declined} <= {"function-transform", "tensor-subclass"} and backend.declined
+    assert {code for _, code in backend.declined} <= {"inside-transform", "tensor-subclass"} and backend.declined
     torch.testing.assert_close(transform(torch.compile(block, backend=backend), inputs), expected, **CLOSE)
     assert not backend.fused

@@ -138,7 +138,7 @@ def block_in_a_checkpoint(t):
     return checkpoint(lambda x: x + F.linear(swiglu(x, t), t.v), t.x, use_reentrant=False)
 
 
-@case(declined="gated:function-transform")
+@case(declined="gated:inside-transform")
 def block_under_vmap(t):
     return torch.vmap(lambda x: swiglu(x, t))(t.x)
 

@@ -63,7 +63,11 @@ def write_count(value: torch.Tensor) -> int:
     return value._version
 
 
-DATA_ACCESSES = (torch._C._autograd._get_data_attr, torch.Tensor.set_)  # type: ignore[attr-defined]
+DATA_ACCESSES = (
+    torch._C._autograd._get_data_attr,  # type: ignore[attr-defined]
+    getattr(torch.ops.aten, "shallow_copy_data_", torch.Tensor.set_),
+    torch.Tensor.set_,
+)
 """Dynamo's traces of reading and of assigning ``tensor.data``, through which a write escapes `write_count`."""
 
 

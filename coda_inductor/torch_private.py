@@ -90,9 +90,14 @@ def without_data() -> AbstractContextManager[Any]:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def constant_size(size: torch.SymInt) -> int | None:
-    """The value of a symbolic size that has turned out to be fixed."""
-    return size.node.maybe_as_int()
+def simplified(size: int | torch.SymInt) -> int | str:
+    """A size's value if it is fixed, or else its formula. Dynamo leaves exact divisions such as ``s**2 // s`` open."""
+    from torch.utils._sympy.functions import FloorDiv
+
+    if isinstance(size, int):
+        return size
+    formula = size.node.expr.replace(FloorDiv, lambda a, b: a / b if (a / b).is_integer else FloorDiv(a, b))
+    return int(formula) if formula.is_Integer else str(formula)
 
 
 @contextmanager

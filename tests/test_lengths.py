@@ -5,6 +5,9 @@ Dynamo's own "eager" backend adds no guard, so its number of graphs is a lower b
 
 import pytest
 import torch
+import torch.nn.functional as F
+from patterns.cases.base import heads, rotate
+from reparam.blocks import Function
 from support import Traced, assert_same, batch, error, llama_counts, step, tiny_llama
 from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -60,6 +63,21 @@ def test_mark_dynamic_gives_one_graph():
         torch._dynamo.mark_dynamic(tensor, (0, 1))
     assert graphs_for(model, batches, backend, 2e-5) == 1
     assert_all_fused(backend)
+
+
+def test_under_dynamic_a_square_first_batch_fuses():
+    """Its size and its length are one symbol, and a product's sizes become formulas such as ``s**2 // s``."""
+
+    def function(m, x, cos, sin):
+        return rotate(heads(F.linear(F.rms_norm(x, (8,)), m.w)), cos, sin)
+
+    model, backend = Function(function, w=(16, 8)), Traced()
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    for size in (5, 7):
+        x = torch.randn(size, size, 8, dtype=torch.float64, requires_grad=True)
+        arguments = x, *(torch.randn(size, 8, dtype=torch.float64) for _ in range(2))
+        assert_same(step(model, *arguments, call=compiled), step(model, *arguments), 1e-12)
+    assert backend.fused == {"rmsnorm": 1, "rope": 1}
 
 
 @pytest.fixture

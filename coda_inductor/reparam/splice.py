@@ -121,17 +121,18 @@ class Splice:
 
     def _size(self, size: SymInt, before: Node) -> Callable[[], Any] | None:
         """A way to get `size` at that place in the graph."""
-        if (constant := private.constant_size(size)) is not None:
-            return lambda: constant
+        wanted = private.simplified(size)
+        if isinstance(wanted, int):
+            return lambda: wanted
         if (known := self.numbers.get(size)) is not None and known < before:
             return lambda: known
         for node in (self.start, *self.inputs):  # Only the labels have the sizes of a loss on shifted rows.
             if isinstance(value := example(node), Tensor) and node < before:
                 for axis, own in enumerate(value.shape):
-                    if str(own) == str(size):
+                    if private.simplified(own) == wanted:
                         return lambda: self.insert("size", node, axis, value=size, before=before)
         shape = example(self.start).shape
-        if str(math.prod(shape[:-1])) != str(size):
+        if private.simplified(math.prod(shape[:-1])) != wanted:
             return None
 
         def rows() -> Node:
@@ -149,10 +150,10 @@ class Numbers:
 
     def __init__(self, graph: Graph) -> None:
         nodes = [node for node in graph.nodes if isinstance(example(node), SymInt)]
-        self._first = {str(example(node)): node for node in reversed(nodes)}
+        self._first = {private.simplified(example(node)): node for node in reversed(nodes)}
 
     def get(self, size: SymInt) -> Node | None:
-        return self._first.get(str(size))
+        return self._first.get(private.simplified(size))
 
 
 def storages(nodes: Iterable[Node]) -> set[Any]:

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from coda_inductor.epilogue import language as e
 from coda_inductor.epilogue.build import build
-from coda_inductor.epilogue.derivative import gradients
 from coda_inductor.epilogue.program import Pairing, Program
+from coda_inductor.reparam.gating import Gating
 
 BF16 = torch.bfloat16
+_SWIGLU = Gating(0, e.formula(e.argument(0)), BF16)
 Parts = list[list[e.Result]]
 
 
@@ -52,10 +53,6 @@ def _scale(s: Shape) -> e.Expr:
     return e.row(torch.rand(s.tokens) + 0.5)
 
 
-def _swiglu(gate: e.Expr, up: e.Expr) -> e.Expr:
-    return gate * e.call("sigmoid", gate) * up
-
-
 def bare(s: Shape) -> Parts:
     """No epilogue, and two B operands in one tile."""
     a = _random(s.tokens, s.hidden)
@@ -86,8 +83,8 @@ def qkv_rope(s: Shape) -> Parts:
 
 def swiglu(s: Shape) -> Parts:
     a, r = _random(s.tokens, s.hidden), _scale(s)
-    gate, up = ((e.gemm((a, _weight(s.inner, s.hidden))) * r).round(BF16) for _ in range(2))
-    return [[e.store(value, BF16) for value in (_swiglu(gate, up), gate, up)]]
+    zs = [e.gemm((a, _weight(s.inner, s.hidden))) * r for _ in range(2)]
+    return [[e.store(value, BF16) for value in _SWIGLU.forward(zs)]]
 
 
 def swiglu_prefill(s: Shape) -> Parts:
@@ -101,10 +98,10 @@ def head(s: Shape) -> Parts:
 
 def swiglu_backward(s: Shape) -> Parts:
     upstream = e.gemm((_random(s.tokens, s.hidden), _weight(s.hidden, s.inner).t()))
-    gate, up = (e.tile(_random(s.tokens, s.inner)) for _ in range(2))
-    value = _swiglu(gate, up)
-    d_gate, d_up = gradients(value, upstream, [gate, up])
-    return [[*(e.store(x, BF16) for x in (value, d_gate, d_up)), e.row_sum(gate * d_gate + up * d_up)]]
+    gate, up = (_random(s.tokens, s.inner) for _ in range(2))
+    y = torch.nn.functional.silu(gate) * up
+    (d_gate, first), (d_up, second) = _SWIGLU.backward(upstream, e.tile(y), e.tile(gate))
+    return [[e.store(d_gate, BF16), e.store(d_up, BF16), e.row_sum(first + second)]]
 
 
 def _norm_backward(s: Shape, *depths: int) -> Parts:

@@ -4,13 +4,26 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from coda_inductor.epilogue.language import gemm, store
+from torch import Tensor
+
+from coda_inductor.epilogue.language import gemm, store, tile
 from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam import norm as norms
 from coda_inductor.reparam.branches import Map
 from coda_inductor.reparam.differentiable import Forward, Gradients, differentiate
-from coda_inductor.reparam.launch import Results
-from coda_inductor.reparam.linear import Backward, lows, plain, reread, small_gradients, weight_gradient, with_lows
+from coda_inductor.reparam.gating import Gating
+from coda_inductor.reparam.launch import Results, launch
+from coda_inductor.reparam.linear import (
+    Backward,
+    Slope,
+    lows,
+    plain,
+    project,
+    reread,
+    small_gradients,
+    weight_gradient,
+    with_lows,
+)
 from coda_inductor.reparam.operands import Input, Layout, Linear, Preparation, Returned
 from coda_inductor.reparam.projection import evaluate
 from coda_inductor.reparam.residual import Join
@@ -19,8 +32,8 @@ from coda_inductor.reparam.residual import Join
 class Mlp(NamedTuple):
     """residual + f(r * ((h * gain) W^T)) V^T, with f and the sum each in its GEMM's epilogue
 
-    Backward: the epilogue of dy V applies the derivative of f, sums z * dz for the norm, and computes f again for the
-    gradient of V. So only z is saved, and f reads z as rounded for that.
+    Backward: the epilogue of dy V applies the derivative of f, and sums z * dz for the norm. A `Gating` saves the gate
+    and f's result. Any other f saves z, reads it as rounded for that, and is computed again for the gradient of V.
     """
 
     source: Input
@@ -45,7 +58,7 @@ class Mlp(NamedTuple):
     def forward(self, target: Target, gradients: Gradients) -> Forward:
         source = norms.hinted(self.source, self.map.linears[0].dtype)
         low = lows(source, self.map)
-        ((activated, zs),) = evaluate(target, source, [with_lows(self.map, low)], [self._reads_z(gradients)])
+        activated, zs = self._activate(target, source, with_lows(self.map, low), self._reads_z(gradients))
         activated = activated.to(self.tail.dtype)
         if self.join:
             y, hints, measured = self.join.forward(target, activated, self.tail)
@@ -65,11 +78,30 @@ class Mlp(NamedTuple):
         if not self._reads_z(gradients):
             return
         backward = Backward(target, self.source._replace(hints=hints), gradients)
-        slopes, activated = with_lows(self.map, low).derived(gemm((dy, self.tail.weight.t())), zs)
-        also: Results = {"activated": store(activated, self.tail.dtype)} if gradients.wants(self.tail.weight) else {}
-        terms, (computed,) = backward.through([slopes], [also])
-        weight_gradient(gradients, self.tail, dy, computed.get("activated"))  # first, which frees its operand
+        layers, d_activated = with_lows(self.map, low), gemm((dy, self.tail.weight.t()))
+        if gating := self._gating:
+            pairs = gating.backward(d_activated, *map(tile, zs))
+            terms, _ = backward.through([[Slope(one, *pair) for one, pair in zip(layers.linears, pairs, strict=True)]])
+            activated = zs[0].to(self.tail.dtype)
+        else:
+            slopes, again = layers.derived(d_activated, zs)
+            also: Results = {"activated": store(again, self.tail.dtype)} if gradients.wants(self.tail.weight) else {}
+            terms, (computed,) = backward.through([slopes], [also])
+            activated = computed.get("activated")
+        weight_gradient(gradients, self.tail, dy, activated)  # first, which frees its operand
         backward.finish(terms)
+
+    @property
+    def _gating(self) -> Gating | None:
+        return Gating.of(self.map.formula, self.map.linears[0].dtype)
+
+    def _activate(self, target: Target, source: Input, layers: Map, trained: bool) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The map's result, and what its backward reads."""
+        if (gating := self._gating) is None:
+            return evaluate(target, source, [layers], [trained])[0]
+        y, beside = (store(value, gating.dtype) for value in gating.forward(project(source, layers.linears)))
+        (computed,) = launch(target, {"y": y, "beside": beside} if trained else {"y": y})
+        return computed["y"], tuple(computed.values()) if trained else ()
 
     def _reads_z(self, gradients: Gradients) -> bool:
         return gradients.wants(self.source.x, self.source.norm, self.map, self.tail.weight)

@@ -14,10 +14,12 @@ from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.build import build
 from coda_inductor.epilogue.derivative import gradients
 from coda_inductor.epilogue.language import (
+    argument,
     call,
     column,
     column_index,
     column_sum,
+    formula,
     gemm,
     group_sum,
     lift,
@@ -31,6 +33,7 @@ from coda_inductor.epilogue.language import (
 )
 from coda_inductor.epilogue.program import ARITY, Pairing
 from coda_inductor.lowering.op import Kernel, finish
+from coda_inductor.reparam.gating import Gating
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FP32_NOISE = 1e-5
@@ -143,6 +146,21 @@ def gated_backward(d, n, k):
     out = silu(gate) * up
     d_gate, d_up = gradients(out, d.gemm(n, k, transposed=True), [gate, up])
     return [[store(d_gate, d.dtype), store(d_up, d.dtype), store(out, d.dtype), row_sum(gate * d_gate + up * d_up)]]
+
+
+def gating(d, n, k):
+    """With a short K many gates are zero. What stands in for them is scaled up, to where an error would show."""
+    a = d.a(k)
+    y, saved = Gating(0, formula(argument(0)), BF16).forward([gemm((a, d.b(n, k))) for _ in range(2)])
+    tiny = call("lt", call("abs", saved), 2.0**-50)
+    return [[store(y, BF16), store(call("where", tiny, saved * 2.0**88, saved), BF16)]]
+
+
+def gating_backward(d, n, k):
+    saved = d.matrix(d.rows, n, 128, 2)
+    saved[:, ::3] *= 2.0**-88
+    pairs = Gating(0, formula(argument(0)), BF16).backward(d.gemm(n, k, transposed=True), d.tile(n), tile(saved))
+    return [[*(store(dz, BF16) for dz, _ in pairs), row_sum(pairs[0][1] + pairs[1][1])]]
 
 
 def _norm_backward(d, dn, n, stream):
@@ -297,6 +315,8 @@ ALIGNED = [
     Case("head-norm-96", lambda d: rope(d, _half(96), 64, head_norm=True), 45),
     Case("gated-square", lambda d: gated(d, 128, 128), 128),
     Case("gated-ragged", lambda d: gated(d, 200, 136), 131, FP16, "strided"),
+    Case("gating", lambda d: gating(d, 200, 8), 131),
+    Case("gating-backward", lambda d: gating_backward(d, 264, 72), 135),
     Case("activation", lambda d: activation(d, 264, 72), 67),
     Case("head", lambda d: head(d, 520, 72), 131),
     Case("gated-backward-square", lambda d: gated_backward(d, 128, 128), 128),

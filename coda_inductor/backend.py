@@ -11,7 +11,6 @@ from coda_inductor.debug import dump, snapshot
 from coda_inductor.debug.log import Log
 from coda_inductor.lowering import op
 from coda_inductor.lowering.peepholes import apply as peepholes
-from coda_inductor.lowering.peepholes.launches import is_short
 from coda_inductor.options import Options, split
 from coda_inductor.reparam.checkpoints import save_block_outputs
 from coda_inductor.transform import CACHEABLE, Transformed, transform
@@ -73,7 +72,7 @@ def _settings_for(transformed: Transformed, options: Options, settings: dict[str
     if transformed.checkpointed:
         existing = private.inductor_setting(_JOINT_PASS, settings)
         needed[_JOINT_PASS] = private.with_graph_pass(existing, save_block_outputs, key)
-    if any(launch.plan and is_short(launch.program, launch.plan) for launch in transformed.launches):
+    if transformed.regions:
         existing = private.inductor_setting(_LAST_PASS, settings)
         needed[_LAST_PASS] = private.with_graph_pass(existing, peepholes.apply, key)
     return needed

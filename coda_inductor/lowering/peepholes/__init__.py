@@ -1,1 +1,1 @@
-"""Edits of Inductor's functional graph that fold the tiny kernels around a launch of few rows into that launch."""
+"""Edits of Inductor's functional graph that spare launches and traffic around the fused kernels."""

@@ -23,7 +23,7 @@ class Call(NamedTuple):
     plan: Plan
 
 
-def is_short(program: Program, plan: Plan) -> bool:
+def _is_short(program: Program, plan: Plan) -> bool:
     """Whether another kernel's launch would cost much beside this one."""
     return bool(program.a) and plan.family == "triton" and plan.rows <= FEW_ROWS
 
@@ -33,7 +33,7 @@ def short_calls(graph: Graph) -> Iterator[Call]:
     for node in graph.find_nodes(op="call_function", target=LAUNCH):
         operands, program, plan = node.args
         call = Call(node, list(operands), Program.loads(program), Plan.loads(plan))
-        if is_short(call.program, call.plan):
+        if _is_short(call.program, call.plan):
             yield call
 
 

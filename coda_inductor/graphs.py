@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -33,3 +34,9 @@ def share_memory(a: Any, b: Any) -> bool:
     """Whether two examples are plain tensors with one storage."""
     plain = all(isinstance(value, torch.Tensor) and is_plain_example(value) for value in (a, b))
     return plain and a.untyped_storage() is b.untyped_storage()
+
+
+def storages(nodes: Iterable[Node]) -> set[Any]:
+    """The memory behind the values of `nodes`, which views share."""
+    values = (example(node) for node in nodes)
+    return {value.untyped_storage() for value in values if isinstance(value, torch.Tensor) and is_plain_example(value)}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -41,13 +42,17 @@ class Heads:
     norm: Found[Norm] | None = None
     """The terms' columns are those after this norm."""
 
+    @cached_property
+    def rotates(self) -> bool:
+        return any(map(is_rotated, self.grid.items))
+
 
 def is_rotated(terms: Sum) -> bool:
     return len(terms) == 2 and all(term.table for term in terms) and terms[0].column != terms[1].column
 
 
 def rotated(values: Mapping[Node, Heads]) -> list[Node]:
-    return [node for node, heads in values.items() if any(map(is_rotated, heads.grid.items))]
+    return [node for node, heads in values.items() if heads.rotates]
 
 
 def split_into_heads(survey: Survey, node: Node) -> Heads | None:

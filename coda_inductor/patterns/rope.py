@@ -95,7 +95,7 @@ def _turns(features: Node, values: Mapping[Node, Heads], several: bool) -> list[
             if heads.grid.shape != (size,) or rest or whole != (count or whole):
                 continue
             turn, *others = {term.column // size for terms in heads.grid.items for term in terms}
-            if not others and (any(map(is_rotated, heads.grid.items)) or (count and _in_order(_columns(heads, turn)))):
+            if not others and (heads.rotates or (count and _in_order(_columns(heads, turn)))):
                 count = whole
                 turns.setdefault(turn, node)
         if len(turns) == count and (count == 1 or (count and several)):
@@ -105,6 +105,8 @@ def _turns(features: Node, values: Mapping[Node, Heads], several: bool) -> list[
 
 def _columns(heads: Heads, turn: int) -> list[Sum]:
     """The head's columns, counted from the start of its turn."""
+    if not turn:
+        return list(heads.grid.items)
     start = turn * len(heads.grid.items)
     return [tuple(term._replace(column=term.column - start) for term in terms) for terms in heads.grid.items]
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from coda_inductor.epilogue.language import Expr
 from coda_inductor.epilogue.program import Formula
-from coda_inductor.epilogue.reference import rounded
 
 
 def evaluate(formula: Formula | None, x: Tensor) -> Tensor:
@@ -19,8 +18,6 @@ def evaluate(formula: Formula | None, x: Tensor) -> Tensor:
             values.append(x)
         elif name == "constant":
             values.append(x.new_full((), attrs[0], dtype=torch.promote_types(x.dtype, torch.float32)))
-        elif name == "round":
-            values.append(rounded(values[args[0]], getattr(torch, attrs[0])))
         else:
             values.append(getattr(torch, name)(*(values[i] for i in args)))
     return values[-1] if values else x

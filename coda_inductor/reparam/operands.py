@@ -138,8 +138,7 @@ class Preparation:
 
     def __init__(self, region: Any) -> None:
         self._done: dict[tuple[Any, ...], Any] = {}
-        self._linears: list[Linear] = []
-        tree.replace(region, Linear, self._linears.append)
+        self._linears: list[Linear] = tree.find(region, Linear)
 
     def rows(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         key = ("rows", id(x), dtype or x.dtype)

@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from coda_inductor import torch_private as private
-from coda_inductor.graphs import example
+from coda_inductor.graphs import example, storages
 from coda_inductor.reparam import tree
 from coda_inductor.reparam.head import Head
 from coda_inductor.reparam.operands import Extra, Input
 from coda_inductor.reparam.sites import Site
-from coda_inductor.reparam.splice import storages
 
 
 class Boundary(NamedTuple):

@@ -57,8 +57,8 @@ def detached_if_possible(site: Site, *, root: bool) -> Site:
     """`site`, with its logits detached if it is a head and no gradient reaches them inside the graph."""
     if not isinstance(head := site.region, Head):
         return site
-    own = inside(site.input, (leaf for leaf in tree.leaves(head) if isinstance(leaf, Node)), site.outputs)
-    operands = [leaf for leaf in tree.leaves(_recipe(head)) if isinstance(leaf, Node)]
+    own = inside(site.input, tree.find(head, Node), site.outputs)
+    operands = tree.find(_recipe(head), Node)
     for user in site.outputs[0].users:
         if user.op == "output":
             if not root or not all(isinstance(example(_carrier(node)), Tensor) for node in operands):
@@ -127,9 +127,7 @@ def reattaching(compiled: Callable[..., Any], exported: Sequence[Logits]) -> Cal
 
 
 def _places(recipe: _Recipe) -> list[_Place]:
-    found: list[_Place] = []
-    tree.replace(recipe, _Place, found.append)
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(tree.find(recipe, _Place)))
 
 
 class _Attach(torch.autograd.Function):

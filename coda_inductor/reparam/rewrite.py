@@ -80,6 +80,8 @@ class _Rewriter:
         self.heads: list[tuple[Head, Node]] = []
         self._replaced: dict[Node, Node] = {}
         self._passed: dict[Node, Node] = {}
+        """By each input that a region hands on. `_stand_ins` holds the values."""
+        self._stand_ins: set[Node] = set()
         self._hints: dict[Node, tuple[Next, Hints]] = {}
         self._tables: dict[str, Node] = {}
 
@@ -89,7 +91,7 @@ class _Rewriter:
 
     def replace(self, site: Site, trial: Trial) -> Record:
         region = self.current(site.region)
-        splice = Splice(self.current(site.input), region, site.outputs, self.numbers, self._passed.values())
+        splice = Splice(self.current(site.input), region, site.outputs, self.numbers, self._stand_ins)
         names = tuple(node.name for node in splice.inside)
         call = tree.replace(region, Table, lambda table: self._table(table, splice))
         call = tree.replace(call, Input, lambda source: self._hinted(source, _first_dtype(region)))
@@ -117,6 +119,7 @@ class _Rewriter:
         if passed is not None:
             passed.meta["example_value"] = example(start)
             self._passed[start] = passed
+            self._stand_ins.add(passed)
             for user in additions(start):
                 if user > passed:
                     user.replace_input_with(start, passed)
@@ -150,9 +153,7 @@ class _Rewriter:
 
 def _first_dtype(region: Any) -> torch.dtype:
     """That of the GEMM which reads the region's input."""
-    linears: list[Linear] = []
-    tree.replace(region, Linear, linears.append)
-    return linears[0].dtype
+    return tree.find(region, Linear)[0].dtype
 
 
 def _fused(site: Site, trial: Trial) -> Iterator[Fused]:

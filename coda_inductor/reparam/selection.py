@@ -13,11 +13,10 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_inductor.findings import Declined, Refusal, Source
-from coda_inductor.graphs import example
+from coda_inductor.graphs import example, storages
 from coda_inductor.patterns.matches import Branch, Map, Matches, Plain, Projection, Residual
 from coda_inductor.reparam import returned_logits, sites
 from coda_inductor.reparam.sites import Site
-from coda_inductor.reparam.splice import storages
 from coda_inductor.reparam.trial import Trial, Trials
 
 _TAIL, _NORM = "tail", "norm"

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from coda_inductor import torch_private as private
 from coda_inductor.findings import Kind, Refusal, Source
-from coda_inductor.graphs import example
+from coda_inductor.graphs import example, storages
 from coda_inductor.patterns import matches
 from coda_inductor.reparam import codes, tree
 from coda_inductor.reparam.branches import Branch, Map, NormedRope, Plain, Rope, Table
@@ -23,7 +23,6 @@ from coda_inductor.reparam.operands import Adapter, Extra, Input, Layout, Linear
 from coda_inductor.reparam.projection import Projection
 from coda_inductor.reparam.readers import Reader, Readers
 from coda_inductor.reparam.residual import Join, Residual
-from coda_inductor.reparam.splice import storages
 
 _WIDE = 4
 """Results this many times as wide as the input cost more to read again than a pass after the backward's GEMM does."""

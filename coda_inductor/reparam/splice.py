@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from torch import SymInt, Tensor
@@ -29,13 +29,15 @@ def _values_read(node: Node) -> list[Node]:
     return node.all_input_nodes[:1] if takes_a_model else node.all_input_nodes
 
 
-def inside(start: Node, inputs: Iterable[Node], outputs: Sequence[Node]) -> list[Node]:
-    """The nodes on the way from `start` to `outputs`, which are included, in graph order."""
+def inside(start: Node, inputs: Iterable[Node], outputs: Sequence[Node], foreign: Container[Node] = ()) -> list[Node]:
+    """The nodes on the way from `start` to `outputs`, which are included, in graph order. `foreign` ones are not."""
     stops = set(inputs)
     reached, pending = set(outputs), list(outputs)
     while pending:
         for node in _values_read(pending.pop()):
-            if node not in reached and node not in stops and node > start and not reads_only_size(node):
+            if node in reached or node in stops or node in foreign:
+                continue
+            if node > start and not reads_only_size(node):
                 reached.add(node)
                 pending.append(node)
     derived = {start: None}
@@ -49,12 +51,12 @@ class Splice:
     """The replacement of the nodes between `start` and `outputs`. Constructing it changes nothing, and may refuse."""
 
     def __init__(
-        self, start: Node, region: Any, outputs: Sequence[Node], numbers: Numbers, foreign: Iterable[Node]
+        self, start: Node, region: Any, outputs: Sequence[Node], numbers: Numbers, foreign: Container[Node]
     ) -> None:
         """`foreign` nodes are no part of the site, even if its nodes read them."""
         self.start, self.outputs, self.numbers = start, outputs, numbers
-        self.inputs = list(dict.fromkeys(leaf for leaf in tree.leaves(region) if isinstance(leaf, Node)))
-        self.inside = inside(start, [*self.inputs, *foreign], outputs)
+        self.inputs = list(dict.fromkeys(tree.find(region, Node)))
+        self.inside = inside(start, self.inputs, outputs, foreign)
         last = max(self.inputs)
         # One of the match's own nodes, so that the call runs under their grad mode.
         anchor = next((node for node in self.inside if node > last), None)
@@ -67,9 +69,9 @@ class Splice:
             spared = all(self._has_shape(reader, user) for user in early)
             if reader in self.inputs or not can_wait(reader, anchor) or not spared:
                 raise Refusal(ORDER, f"{source(reader)} reads a result before {source(last)} has made an operand")
-        for leaf in tree.leaves(region):
-            if isinstance(leaf, SymInt) and not self._size(leaf, anchor):
-                raise Refusal(codes.SIZE, f"no input of the site has the size {leaf}")
+        for size in tree.find(region, SymInt):
+            if not self._size(size, anchor):
+                raise Refusal(codes.SIZE, f"no input of the site has the size {size}")
 
     def _outside_readers(self, node: Node) -> list[Node]:
         return [user for user in node.users if user not in self.inside and not reads_only_size(user)]
@@ -154,10 +156,3 @@ class Numbers:
 
     def get(self, size: SymInt) -> Node | None:
         return self._first.get(private.simplified(size))
-
-
-def storages(nodes: Iterable[Node]) -> set[Any]:
-    values = (example(node) for node in nodes)
-    return {
-        value.untyped_storage() for value in values if isinstance(value, Tensor) and private.is_plain_example(value)
-    }

@@ -1,29 +1,33 @@
-"""Nested tuples, named or plain, which is how a region holds its operands."""
+"""Nested tuples, named or plain, which is how a region holds its operands.
 
-from collections.abc import Callable, Iterator
+Most leaves are the numbers of a formula or a table, so no walk spends a call on a leaf that it does not want.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, tuple):
-        for item in tree:
-            yield from leaves(item)
-    else:
-        yield tree
+def leaves(tree: Any) -> list[Any]:
+    if not isinstance(tree, tuple):
+        return [tree]
+    return [leaf for item in tree for leaf in (leaves(item) if isinstance(item, tuple) else (item,))]
 
 
 def find(tree: Any, kind: Any) -> list[Any]:
     """The instances of `kind` in `tree`, in order."""
     if isinstance(tree, kind):
         return [tree]
-    return [found for item in tree for found in find(item, kind)] if isinstance(tree, tuple) else []
+    if not isinstance(tree, tuple):
+        return []
+    wanted = (tuple, kind)
+    return [found for item in tree if isinstance(item, wanted) for found in find(item, kind)]
 
 
 def tensors(tree: Any) -> list[Tensor]:
     """The tensors in `tree`, each once."""
-    return list({id(leaf): leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)}.values())
+    return list({id(tensor): tensor for tensor in find(tree, Tensor)}.values())
 
 
 def replace(tree: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
@@ -32,5 +36,6 @@ def replace(tree: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
         return function(tree)
     if not isinstance(tree, tuple):
         return tree
-    items = [replace(item, kind, function) for item in tree]
+    wanted = (tuple, kind)
+    items = [replace(item, kind, function) if isinstance(item, wanted) else item for item in tree]
     return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)

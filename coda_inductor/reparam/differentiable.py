@@ -42,6 +42,8 @@ class Forward(NamedTuple):
     """What `backward` reads, besides the region's own operands."""
     reread: Tensor | None = None
     """The activation among the operands that `backward` reads too, if any."""
+    addend: Tensor | None = None
+    """An operand that is only added, so the graph may overwrite it. `backward` gets an empty stand-in."""
 
 
 class Differentiable(Protocol):
@@ -102,14 +104,16 @@ class _Call:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *inputs: Tensor) -> tuple[Tensor, ...]:
-        result = _fill(call.region, inputs).forward(call.target, call.gradients(inputs))
+        region = _fill(call.region, inputs)
+        result = region.forward(call.target, call.gradients(inputs))
         outputs, saved = tree.tensors(result.outputs), tree.tensors((inputs, result.saved))
         call.outputs, call.saved = _hollow(result.outputs, outputs), _hollow(result.saved, saved)
         ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(t for t in outputs if not any(t is d for d in result.differentiable)))
         if any(call.wanted):
-            ctx.save_for_backward(*saved)
+            has_one_use = sum(t is result.addend for t in tree.find(region, Tensor)) == 1
+            ctx.save_for_backward(*(t.new_empty(0) if has_one_use and t is result.addend else t for t in saved))
             if (collected := _saved.get()) is not None:
                 collected += tree.tensors((result.saved, result.reread))
         return tuple(outputs)

@@ -66,7 +66,8 @@ class Mlp(NamedTuple):
             y, hints, measured = plain(activated, self.tail), None, None
         passed = source.x if self.passed else None
         saved = (norms.statistics(source), zs, measured, low)
-        return Forward((y, passed, hints), (y, passed), saved, reread(source, gradients, self.map))
+        addend = self.join.residual if self.join else None
+        return Forward((y, passed, hints), (y, passed), saved, reread(source, gradients, self.map), addend)
 
     def backward(self, target: Target, gradients: Gradients, saved: Any, upstream: Any) -> None:
         (hints, zs, measured, low), (dy, d_passed, _) = saved, upstream

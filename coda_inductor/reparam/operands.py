@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -182,10 +183,12 @@ class Preparation:
     def _features(self, linear: Linear, stored: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
         if linear.features is None:
             return stored.to(dtype)
-        key = ("features", id(stored), id(linear.weight))
+        key = ("features", id(stored), axis, id(linear.weight), linear.transposed)
         if key not in self._done:
             # One split, whose gradient is a concatenation. Slices would each be padded with zeros, and added.
-            ranges = sorted({o.features for o in self._linears if o.weight is linear.weight and o.features})
-            pieces = stored.to(dtype).split([stop - start for start, stop in ranges], axis)
-            self._done[key] = dict(zip(ranges, pieces, strict=True))
-        return self._done[key][linear.features]
+            alike = (o for o in self._linears if o.weight is linear.weight and o.transposed == linear.transposed)
+            edges = sorted({edge for other in alike for edge in other.features or ()})
+            self._done[key] = edges, stored.to(dtype).split([b - a for a, b in itertools.pairwise(edges)], axis)
+        edges, pieces = self._done[key]
+        own = pieces[slice(*map(edges.index, linear.features))]
+        return own[0] if len(own) == 1 else torch.cat(own, axis)  # several, where a weight is shared out in two ways

@@ -100,7 +100,8 @@ class Residual(NamedTuple):
 
     def forward(self, target: Target, gradients: Gradients) -> Forward:
         h, hints, measured = self.join.forward(target, self.x, self.linear)
-        return Forward((h, hints), (h,), measured, self.x if gradients.wants(self.linear.weight) else None)
+        reread = self.x if gradients.wants(self.linear.weight) else None
+        return Forward((h, hints), (h,), measured, reread, self.join.residual)
 
     def backward(self, target: Target, gradients: Gradients, saved: Measured | None, upstream: Any) -> None:
         if upstream[0] is None:

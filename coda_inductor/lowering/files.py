@@ -18,7 +18,7 @@ def directory() -> Path:
 
 
 def write(file: Path, content: bytes) -> None:
-    """In one step, if at all. A digest follows the content, which the loader of object files passes over."""
+    """In one step, if at all. A digest follows the content, which the loader of shared libraries passes over."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=file.parent) as scratch:

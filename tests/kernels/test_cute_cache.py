@@ -1,8 +1,13 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
 from coda_inductor.lowering.cute.tiling import Tiling
 from tests.kernels import cases
 
+kernel = pytest.importorskip("coda_inductor.lowering.cute.kernel")
 cache = pytest.importorskip("coda_inductor.lowering.cute.cache")
 TILING = Tiling(64, 64)
 
@@ -16,8 +21,8 @@ def traces(tmp_path, monkeypatch):
     """The kernels that get compiled, starting from empty caches."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cache, "_loaded", {})
-    seen, trace = [], cache.kernel.trace
-    monkeypatch.setattr(cache.kernel, "trace", lambda *args: seen.append(args[0]) or trace(*args))
+    seen, trace = [], kernel.trace
+    monkeypatch.setattr(kernel, "trace", lambda *args: seen.append(args[0]) or trace(*args))
     return seen
 
 
@@ -35,10 +40,30 @@ def test_a_kernel_is_read_back_and_a_damaged_one_is_rebuilt(traces):
 
     cache._loaded.clear()
     whole = cache.path(plain).read_bytes()
+    cache.path(plain).unlink()  # This process has it mapped.
     cache.path(plain).write_bytes(whole[: len(whole) // 2])
     assert callable(cache.load(plain))
     assert len(traces) == 2
     assert cache.files.read(cache.path(plain))
+
+
+def test_a_warm_process_does_not_import_the_dsl(traces, tmp_path):
+    cache.build(plain := layout(lambda d: cases.plain(d, 64, 64)))
+    script = f"""if True:
+        import sys
+        from coda_inductor.epilogue.program import Program
+        from coda_inductor.lowering.cute.family import Layout, Tiling, cache
+        assert callable(cache.load(Layout(Program.loads({plain.program.dumps()!r}), {plain.tiling})))
+        print("cutlass" in sys.modules)
+    """
+    command = [sys.executable, "-c", script]
+    assert [subprocess.check_output(command, text=True).strip() for _ in range(2)] == ["True", "False"]
+
+
+def test_without_a_linker_a_kernel_stays_in_memory(traces, monkeypatch, caplog):
+    monkeypatch.setenv("CC", os.devnull)
+    assert callable(cache.load(plain := layout(lambda d: cases.plain(d, 64, 64))))
+    assert "could not link" in caplog.text and not cache.path(plain).exists()
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(traces, tmp_path):
@@ -50,6 +75,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(traces, tmp_path):
 def test_another_version_of_the_dsl_misses(monkeypatch):
     plain = layout(lambda d: cases.plain(d, 64, 64))
     before = cache.path(plain)
-    monkeypatch.setattr(cache.cutlass, "__version__", "0.0")
+    other = cache.library.load()._replace(version="0.0")
+    monkeypatch.setattr(cache.library, "load", lambda: other)
     monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
     assert cache.path(plain) != before

@@ -2,25 +2,29 @@
 
 import functools
 import hashlib
+import logging
+import os
 import shlex
+import shutil
+import subprocess
 import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
-import cutlass
 import tvm_ffi
-from cutlass import cute
 
 from coda_inductor.epilogue import program as program_module
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering import files
-from coda_inductor.lowering.cute import kernel
+from coda_inductor.lowering.cute import library
 from coda_inductor.lowering.cute.tiling import Layout, Tiling
 from coda_inductor.lowering.plan import Binary
 
-_NOT_IN_KERNELS = ("defaults", "family", "limits")
+_NOT_IN_KERNELS = ("defaults", "family", "library", "limits")
 _ENTRY = "coda_launch"
+
+log = logging.getLogger(__name__)
 
 _loaded: dict[Layout, Callable[..., None]] = {}
 _lock = threading.Lock()  # The DSL traces through global state, and autograd launches from a thread for each GPU.
@@ -39,7 +43,7 @@ def load(layout: Layout) -> Callable[..., None]:
         if layout not in _loaded:
             built = None if files.read(file := path(layout)) else build(layout)[0]
             if built is None or files.read(file):  # The function in the file has no Python around it.
-                built = cute.runtime.load_module(str(file), enable_tvm_ffi=True)[_ENTRY]
+                built = tvm_ffi.load_module(str(file))[_ENTRY]
             _loaded[layout] = built
         return _loaded[layout]
 
@@ -51,25 +55,38 @@ def ptx(layout: Layout) -> str:
 
 def build(layout: Layout) -> tuple[Callable[..., None], Binary]:
     """Compiles a kernel and leaves it on disk, which needs no GPU."""
+    from coda_inductor.lowering.cute import kernel  # Only this imports the DSL.
+
     with tempfile.TemporaryDirectory() as scratch:
         options = f"--enable-tvm-ffi --gpu-arch sm_90a --keep-cubin --keep-ptx --dump-dir {shlex.quote(scratch)}"
         compiled = kernel.trace(layout, options)
         binary = Binary(compiled.__cubin__, compiled.__ptx__, layout.shared_bytes)
         exported = Path(scratch, "kernel.o")
         compiled.export_to_c(object_file_path=str(exported), function_name=_ENTRY)
-        files.write(path(layout), exported.read_bytes())
+        try:
+            files.write(path(layout), _linked(exported))
+        except (OSError, subprocess.CalledProcessError) as error:
+            log.warning("a kernel is not kept on disk, because the C compiler could not link it: %s", error)
         files.write(path(layout).with_suffix(".ptx"), binary.ptx.encode())
     return compiled, binary
 
 
+def _linked(exported: Path) -> bytes:
+    """A shared library, made by the C compiler that Triton needs too."""
+    linked, compiler = exported.with_suffix(".so"), os.environ.get("CC") or shutil.which("gcc") or "clang"
+    runtime = (flag for each in map(Path, library.load().runtime) for flag in (f"-L{each.parent}", f"-l:{each.name}"))
+    subprocess.run([*shlex.split(compiler), "-shared", "-o", linked, exported, *runtime], check=True)
+    return linked.read_bytes()
+
+
 def path(layout: Layout) -> Path:
     key = hashlib.sha256(f"{_toolchain()} {layout.program.dumps()} {layout.tiling}".encode()).hexdigest()
-    return files.directory() / f"{key[:40]}.o"
+    return files.directory() / f"{key[:40]}.so"
 
 
 @functools.cache
 def _toolchain() -> str:
-    digest = hashlib.sha256(f"{cutlass.__version__} {cutlass.CUDA_VERSION} {tvm_ffi.__version__}".encode())
+    digest = hashlib.sha256(library.load().version.encode())
     sources = (file for file in sorted(Path(__file__).parent.glob("*.py")) if file.stem not in _NOT_IN_KERNELS)
     for source in (*sources, Path(program_module.__file__)):
         digest.update(source.read_bytes())

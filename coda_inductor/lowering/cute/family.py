@@ -7,7 +7,7 @@ from torch import Tensor
 
 from coda_inductor import torch_private
 from coda_inductor.epilogue.program import ITEMSIZE, Program
-from coda_inductor.lowering.cute import cache, defaults, limits
+from coda_inductor.lowering.cute import cache, defaults, library, limits
 from coda_inductor.lowering.cute.tiling import Layout, Tiling
 from coda_inductor.lowering.plan import Binary, Launcher, Plan
 
@@ -15,6 +15,8 @@ _PACED_PRODUCTS = 2**37
 """A GEMM with fewer, which takes about 0.4 ms, ends before its multiprocessors have drifted apart."""
 _SEARCHED = 4
 """Each takes some seconds to compile."""
+
+library.load()  # A family whose library is broken does not import.
 
 
 def plan(program: Program, rows: int | None, capability: int) -> Plan:

@@ -1,0 +1,68 @@
+"""The installed CuTe DSL, as far as running its compiled kernels goes.
+
+Importing the DSL takes a second, and a process whose kernels are all on disk needs only two of its shared libraries.
+So what an import revealed is kept beside the kernels, for as long as the installation stays as it is.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import tvm_ffi
+
+from coda_inductor.lowering import files
+
+
+class Library(NamedTuple):
+    version: str
+    runtime: list[str]
+    """The paths of the shared libraries that a kernel calls."""
+
+
+@functools.cache
+def load() -> Library:
+    """Raises whatever a missing or broken installation raises."""
+    note = files.directory() / f"{_fingerprint()}.json"
+    if kept := files.read(note):
+        library = Library(*json.loads(kept))
+    else:
+        library = _imported()
+        files.write(note, json.dumps(library).encode())
+    for path in library.runtime:
+        ctypes.CDLL(path)  # A kernel names them without a folder.
+    return library
+
+
+def _imported() -> Library:
+    import cutlass
+
+    importlib.import_module("coda_inductor.lowering.cute.kernel")
+    version = f"{cutlass.__version__} {cutlass.CUDA_VERSION} {tvm_ffi.__version__}"
+    return Library(version, cutlass.cute.runtime.find_runtime_libraries(enable_tvm_ffi=True))
+
+
+def _fingerprint() -> str:
+    """Installing or removing any package changes the time of the folder that holds PyTorch."""
+    spec = importlib.util.find_spec("cutlass")
+    paths = [os.path.dirname(torch.__path__[0]), tvm_ffi.__file__, *Path(__file__).parent.glob("*.py")]
+    for root in (spec and spec.submodule_search_locations) or ():
+        for folder, _, names in os.walk(root):
+            paths += [os.path.join(folder, name) for name in names if not name.endswith(".pyc")]
+    stamps = sorted((str(path), (found := os.stat(path)).st_size, found.st_mtime_ns) for path in paths)
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
+    return hashlib.sha256(repr((spec and spec.origin, stamps, settings, _driver())).encode()).hexdigest()[:40]
+
+
+def _driver() -> int:
+    """The DSL comes in a build for each major version of CUDA, and picks one by the driver's."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value

@@ -19,6 +19,8 @@ from coda_inductor.measure import Bench, Outcome, Step, agreement
 
 Row = dict[str, Any]
 
+_LIGHT_BYTES = 3 * 2**30
+
 
 def configure(*, compile_backward_early: bool) -> None:
     """Settings for every contender alike. An early backward is the same code, compiled before any memory is taken."""
@@ -43,7 +45,8 @@ def run(
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
-    with turns.gpu():
+    light = workload.rough_bytes()[1] < _LIGHT_BYTES
+    with turns.gpu(light=light):
         model, inputs = workload.build(device), workload.inputs(device)
     bench = Bench(model)
     rows: dict[str, Row] = {contender: {"problems": []} for contender in contenders}
@@ -66,7 +69,7 @@ def run(
             step = contender.prepare(workload, model, inputs, dump)
             launched, caches = launches(), Counter(counters["aot_autograd"])
             turns.waited = 0.0
-            with turns.gpu(once_compiled=contender.backend is not None):
+            with turns.gpu(once_compiled=contender.backend is not None, light=light):
                 waited_before = turns.waited
                 seconds, outcome = bench.first_step(step)
                 row["first_step_s"] = seconds - (turns.waited - waited_before)

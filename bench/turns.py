@@ -32,12 +32,13 @@ class Turns:
             self.waited += time.perf_counter() - start
 
     @contextmanager
-    def gpu(self, *, once_compiled: bool = False) -> Iterator[None]:
+    def gpu(self, *, once_compiled: bool = False, light: bool = False) -> Iterator[None]:
+        """`light` work, which needs little memory and is not timed, may run beside other light work."""
         graphs = graph_count()
 
         def take(*_: object) -> None:
             if not once_compiled or graph_count() > graphs:
-                self._lock("gpu", fcntl.LOCK_EX)
+                self._lock("gpu", fcntl.LOCK_SH if light else fcntl.LOCK_EX)
 
         take()
         callback_handler.register_end_callback(take)

@@ -12,6 +12,7 @@ from coda_inductor.debug.log import Log
 from coda_inductor.lowering import op
 from coda_inductor.lowering.peepholes import apply as peepholes
 from coda_inductor.options import Options, split
+from coda_inductor.reparam import ops
 from coda_inductor.reparam.checkpoints import save_block_outputs
 from coda_inductor.transform import CACHEABLE, Transformed, transform
 
@@ -48,6 +49,7 @@ class Backend:
         settings |= _settings_for(transformed, ours, settings)
         after = snapshot.code(module) if dumping else ""
         op.call_directly()
+        ops.call_directly()
         compiled = private.compile_with_inductor(module, inputs, settings, name)
         if dumping:  # only now, because Inductor may make Dynamo start this graph again
             destination, before = dumping

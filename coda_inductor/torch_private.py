@@ -178,7 +178,7 @@ def call_directly(op: Any, function: Callable[..., Any]) -> None:
     from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
     from torch._inductor.virtualized import V
 
-    alias = f"{op.namespace}_{function.__name__}"
+    alias = op.name().replace("::", "_")
 
     def write(node: Any, _: Any) -> None:
         wrapper = outermost = V.graph.wrapper_code

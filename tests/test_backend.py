@@ -177,9 +177,7 @@ def test_inductor_holds_one_chunk_at_a_time_and_copies_no_slice(monkeypatch):
     found, (forward, backward) = run_and_get_code(lambda: torch.autograd.grad(compiled(*inputs, labels), inputs))
     assert_same(dict(enumerate(found)), dict(enumerate(torch.autograd.grad(loss(*inputs, labels), inputs))), 1e-5)
 
-    writes = re.findall(
-        r"^ *torch.ops.coda.matmul_into.default\((\w+), \d+, reinterpret_tensor\((\w+),.* (\w+)\)$", backward, re.M
-    )
+    writes = re.findall(r"^ *coda_matmul_into\((\w+), \d+, reinterpret_tensor\((\w+),.* (\w+)\)$", backward, re.M)
     outs, chunks, rows = zip(*writes, strict=True)
     assert (len(writes), len(set(outs)), len(set(rows))) == (4, 1, 1)
     assert len(re.findall(r"empty_strided_cpu\(\(1000, 16\)", backward)) == 1

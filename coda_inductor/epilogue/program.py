@@ -114,6 +114,16 @@ class Program(NamedTuple):
         """An operand whose first axis is M."""
         return next(i for i, operand in enumerate(self.operands) if operand.role in ("a", "tile", "row"))
 
+    @property
+    def heights(self) -> dict[int, int]:
+        """N, for each B operand."""
+        return {b: part.width for part in self.parts for terms in part.b for b in terms}
+
+    def whole_tiles(self, part: Part) -> list[int]:
+        """The tile operands of `part` that are no tables, which repeat along N."""
+        loaded = (op.attrs[0] for op in part.ops if op.name == "tile")
+        return [i for i in loaded if self.operands[i].width == part.width]
+
     def dumps(self) -> str:
         return json.dumps(self, separators=(",", ":"))
 

@@ -61,10 +61,9 @@ def _measure(program: Program, rows: int, plans: Sequence[Plan]) -> dict[Plan, f
 def _scratch(program: Program, rows: int) -> list[Tensor]:
     """Random operands, from a generator of their own. Zeros would draw less power, and so run faster."""
     generator = torch.Generator("cuda").manual_seed(0)
-    heights = {b: part.width for part in program.parts for terms in part.b for b in terms}
     tensors = []
     for i, (role, dtype, width, transposed) in enumerate(program.operands):
-        shape = {"row": (rows,), "column": (width,)}.get(role, (heights.get(i, rows), width))
+        shape = {"row": (rows,), "column": (width,)}.get(role, (program.heights.get(i, rows), width))
         tensor = torch.empty(shape[:: -1 if transposed else 1], dtype=getattr(torch, dtype), device="cuda")
         if role in ("a", "b"):
             tensor.normal_(std=width**-0.25, generator=generator)

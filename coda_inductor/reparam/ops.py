@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from coda_inductor import torch_private as private
+
 _library = torch.library.Library("coda", "FRAGMENT")
 # Were it held to exact strides, Inductor would compute an operand that the calls share once for each of them.
 _library.define("matmul_into(Tensor(a!) out, int start, Tensor a, Tensor b) -> ()", tags=(torch.Tag.flexible_layout,))
@@ -33,3 +35,9 @@ _library.impl("matmul_into", _matmul_into, "CompositeExplicitAutograd")
 torch.library.register_fake("coda::matmul_into", lambda out, start, a, b: None, lib=_library)
 _library.impl("after", _after, "CompositeExplicitAutograd")
 torch.library.register_fake("coda::after", _after, lib=_library)
+
+
+def call_directly() -> None:
+    """Spares compiled graphs the dispatcher."""
+    private.call_directly(torch.ops.coda.matmul_into.default, _matmul_into)
+    private.call_directly(torch.ops.coda.after.default, _after)

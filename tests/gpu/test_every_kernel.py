@@ -21,6 +21,7 @@ GEMMS = [
     "rope-64",
     "head-norm-128",
     "gated-ragged",
+    "gating-backward",
     "activation",
     "head",
     "gated-backward-ragged",

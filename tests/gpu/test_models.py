@@ -3,6 +3,8 @@
 import gc
 import random
 import statistics
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -55,6 +57,24 @@ def test_an_odd_vocabulary(vocabulary, tied):
         outputs["logits"][:, :-1].flatten(0, 1).double(), inputs["labels"][:, 1:].flatten()
     )
     assert outputs["loss"].item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.skipif(REHEARSAL, reason="tests/hazards covers the CPU")
+@pytest.mark.parametrize("label", [256, -1])
+def test_a_label_outside_the_vocabulary_is_an_assertion_on_the_device(label):
+    script = f"""if True:
+        import torch, torch.nn.functional as F
+        from coda_inductor.lowering import op
+        loss = torch.compile(lambda x, w, labels: F.cross_entropy(F.linear(x, w), labels), backend="coda")
+        x, w = torch.randn(2, 256, 64, dtype=torch.bfloat16, device="cuda").unbind()
+        labels = torch.arange(256, device="cuda")
+        print(loss(x.clone(), w.clone(), labels).isfinite().item(), sum(k.launches for k in op.kernels.values()))
+        labels[7] = {label}
+        loss(x.clone(), w.clone(), labels).item()
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "1"], done.stderr
+    assert done.returncode and "index out of bounds" in done.stderr
 
 
 class FromEmbeddings(torch.nn.Module):

@@ -32,7 +32,7 @@ _lock = threading.Lock()  # The DSL traces through global state, and autograd la
 
 def layout_of(program: Program, tiling: Tiling) -> Layout:
     """Leaves out all that the kernel takes at run time, so that GEMMs which differ only in size share a kernel."""
-    tables = {i for part in program.parts for i in Layout.loads(part) if program.operands[i].width != part.width}
+    tables = {i for part in program.parts for i in Layout.loads(part) if i not in program.whole_tiles(part)}
     operands = (operand if i in tables else operand._replace(width=0) for i, operand in enumerate(program.operands))
     parts = (part._replace(width=0) for part in program.parts)
     return Layout(Program(tuple(operands), program.a, tuple(parts)), tiling._replace(group=0))

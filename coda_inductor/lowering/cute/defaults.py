@@ -23,28 +23,10 @@ _STREAMED_BYTES = 2**28
 """Of stores. The next kernel would find few of so many in the cache, and they would drive A out of it."""
 _NARROW_TILES = 8
 """So few along N are all under way at once, and a tall group would only be cut in two by the end of a wave."""
+_SLOTS = ("step", "load_slots", "store_slots")
 
 # For programs that no measured tiling takes: groups of 80 or 256 columns, narrow tables, many tiles.
 _FALLBACKS = (Tiling(128, 192, 1, 2), Tiling(128, 128, 1, 2), Tiling(128, 160, 1, 2), Tiling(64, 256, 1, 2))
-
-_WIDE, _TALL, _SHARED = Tiling(128, 192, 1, 2, 1), Tiling(192, 128, 1, 1, 2, group=12), Tiling(64, 256, 0, 2, 1)
-_LARGE = (
-    _WIDE,
-    _TALL,
-    _SHARED,
-    _WIDE._replace(prefetch=1),
-    _TALL._replace(prefetch=1),
-    _SHARED._replace(prefetch=2),
-    _SHARED._replace(prefetch=2, step=16),
-)
-_SMALL = (
-    Tiling(128, 128, 1, 2, 1),
-    Tiling(64, 128, 0, 2, 1),
-    Tiling(64, 128, 1, 2, 1),
-    Tiling(64, 64, 0, 1, 2),
-    Tiling(64, 64, 1, 1, 2),
-)
-_SMALL_ROWS = 4096
 
 
 class Work(NamedTuple):
@@ -108,20 +90,15 @@ def _measured() -> list[tuple[Work, dict[Tiling, float]]]:
     ]
 
 
-def candidates(program: Program, rows: int | None) -> list[Tiling]:
-    """The tilings that are worth timing. Without whole tiles to load, prefetching changes nothing."""
-    rows = rows or _UNKNOWN_ROWS
-    loads = any(program.operands[i].width == part.width for part in program.parts for i in Layout.loads(part))
-    tilings = (t if loads else t._replace(prefetch=0) for t in _LARGE + _SMALL * (rows <= _SMALL_ROWS))
-    fitted = map(Work.of(program, rows).fitted, tilings)
-    return [tiling for tiling in dict.fromkeys(fitted) if Layout(program, tiling).refusal() is None]
-
-
 def ranked(work: Work) -> Iterator[Tiling]:
     """Every tiling that is worth trying, the likeliest first."""
     similar, times = min(_measured(), key=lambda entry: work.distance(entry[0]))
     predicted = sorted(times, key=lambda tiling: times[tiling] * work.waves(tiling) / similar.waves(tiling))
-    yield from map(work.fitted, predicted)
+    same_epilogue = (work.loaded, work.stored) == (similar.loaded, similar.stored)
+    for tiling in map(work.fitted, predicted):
+        if same_epilogue:  # Slots that suit one epilogue may take a stage from the mainloop of another.
+            yield tiling
+        yield tiling._replace(**{name: Tiling._field_defaults[name] for name in _SLOTS})
     for tiling in _FALLBACKS:
         yield from (tiling, tiling._replace(step=16))
 

@@ -25,8 +25,12 @@ def plan(program: Program, rows: int | None, capability: int) -> Plan:
 
 
 def candidates(program: Program, rows: int, capability: int) -> list[Plan]:
-    layouts = (Layout(program, tiling) for tiling in dict.fromkeys(defaults.ranked(defaults.Work.of(program, rows))))
-    return [layout.plan() for layout in layouts if layout.refusal() is None][:_SEARCHED]
+    layouts = (Layout(program, tiling) for tiling in defaults.ranked(defaults.Work.of(program, rows)))
+    tiles: dict[tuple[int, ...], Plan] = {}
+    for layout in layouts:
+        if layout.refusal() is None:
+            tiles.setdefault((layout.rows, layout.columns, layout.workers), layout.plan())
+    return list(tiles.values())[:_SEARCHED]
 
 
 def launcher(program: Program, plan: Plan) -> Launcher:

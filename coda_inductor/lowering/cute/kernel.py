@@ -14,6 +14,7 @@ from coda_inductor.lowering.cute.tiling import WARP_ROWS, WARPS, Layout
 _THREADS = 3 * 128
 # Named barriers, each the first of a pair: one for each warpgroup.
 _MULTIPLY_TURN, _EPILOGUE_TURN, _WARPGROUP = 1, 3, 5
+_LEAVING = 7
 
 
 def trace(layout: Layout, options: str) -> Any:
@@ -78,9 +79,8 @@ def _matrices(layout: Layout, arguments: Arguments) -> dict[int, tuple[Box, Any,
                 multiplied(b, width, depth)
         for index in layout.loads(part):
             operand = program.operands[index]
-            whole = operand.width == part.width  # and not a table, which many tiles read
             box = Box(WARP_ROWS, step, operand.dtype, "load")
-            found[index] = (box, arguments.rows, width if whole else operand.width)
+            found[index] = (box, arguments.rows, width if index in program.whole_tiles(part) else operand.width)
         for output in part.outputs:
             if output.sink == "store":
                 found[buffer] = (Box(WARP_ROWS, step, output.dtype, "store", streaming), arguments.rows, width)
@@ -161,6 +161,7 @@ def _take_turns(context: Context) -> None:
     with dsl.when((context.turns & 1) == me):  # Every turn that is handed over is taken, before anyone leaves.
         wait(_MULTIPLY_TURN)
         wait(_EPILOGUE_TURN)
+    cute.arch.barrier(barrier_id=_LEAVING, number_of_threads=256)
 
 
 def _cooperate(context: Context) -> None:

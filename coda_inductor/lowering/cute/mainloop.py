@@ -66,7 +66,7 @@ def _prefetch(context: Context, part: Part, m: Any, index: Any, left: Any) -> No
     An epilogue has few loads under way, so it would wait for memory again and again. The L2 cache answers sooner.
     """
     layout, tiling = context.layout, context.tiling
-    tiles = [i for i in layout.loads(part) if context.program.operands[i].width == part.width]
+    tiles = context.program.whole_tiles(part)
     if not (tiling.prefetch and tiles):
         return
     band, between = divide(left, tiling.prefetch)

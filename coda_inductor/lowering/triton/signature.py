@@ -65,7 +65,7 @@ class Signature:
         return found | ({"shares": "*fp32", "arrivals": "*i64"} if tiling.splits > 1 else {})
 
     def aligned_if_contiguous(self) -> Aligned:
-        heights = {b: part.width for part in self._program.parts for terms in part.b for b in terms}
+        heights = self._program.heights
 
         def stride(i: int, buffer: Buffer) -> int:
             return 0 if not buffer.strided else heights.get(i, 0) if buffer.transposed else buffer.width

@@ -216,7 +216,7 @@ def _shape(program: Program, period: int, bucket: int, capacity: int) -> tuple[i
 
 
 def _loaded_tiles(program: Program, part: Part) -> int:
-    return sum(op.name == "tile" and program.operands[op.attrs[0]].width == part.width for op in part.ops)
+    return len(program.whole_tiles(part))
 
 
 def _loads_are_vectors(program: Program, itemsize: int) -> bool:

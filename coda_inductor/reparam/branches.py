@@ -27,7 +27,6 @@ from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam.differentiable import Gradients
 from coda_inductor.reparam.linear import Slope, total
 from coda_inductor.reparam.operands import Extra, Linear, Norm, Preparation, uniform
-from coda_inductor.reparam.ops import after
 from coda_inductor.reparam.result_norm import Measured
 
 Shares = list[tuple[Tensor, Result]]
@@ -167,35 +166,6 @@ class NormedRope(NamedTuple):
         (unrotated,), _ = self.rope.slopes(dy, None, ())
         dz = measured.backward(target, self.norm, unrotated.dz, gradients)
         return Slope(self.linears[0], dz, tile(measured.z) * dz)
-
-
-class Table(NamedTuple):
-    """A factor of a rotation, as the model holds it. Columns past the rotated span are `fill`."""
-
-    source: Tensor
-    columns: tuple[int, ...]
-    signs: tuple[int, ...]
-    row_axes: tuple[int | None, ...]
-    rows: tuple[int, ...]
-    head_size: int
-    fill: float
-
-    def build(self) -> Tensor:
-        """The factor for each row and each column of a head."""
-        source = self.source.detach()
-        if source.is_complex():
-            source = torch.view_as_real(source.resolve_conj()).flatten(-2)
-        if self.columns != tuple(range(source.shape[-1])):
-            source = source[..., torch.tensor(self.columns, device=source.device)]
-        if any(sign != 1 for sign in self.signs):
-            source = source * torch.tensor(self.signs, dtype=source.dtype, device=source.device)
-        if len(self.columns) < self.head_size:
-            source = torch.nn.functional.pad(source, (0, self.head_size - len(self.columns)), value=self.fill)
-        running = [axis for axis in self.row_axes if axis is not None]
-        sizes = [1 if axis is None else source.shape[axis] for axis in self.row_axes]
-        source = source.movedim(running, list(range(len(running)))).reshape(*sizes, self.head_size)
-        # Behind an op of its own, or Inductor would compute it again for each launch that reads it.
-        return after(source.expand(*self.rows, self.head_size).reshape(-1, self.head_size), ())
 
 
 Branch = Plain | Map | Rope | NormedRope

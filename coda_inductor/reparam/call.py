@@ -7,7 +7,7 @@ import torch
 from coda_inductor.epilogue.program import Op, Pairing
 from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam import tree
-from coda_inductor.reparam.branches import Map, NormedRope, Plain, Rope, Table
+from coda_inductor.reparam.branches import Map, NormedRope, Plain, Rope
 from coda_inductor.reparam.head import Head
 from coda_inductor.reparam.mlp import Mlp
 from coda_inductor.reparam.norm import Next
@@ -15,6 +15,7 @@ from coda_inductor.reparam.operands import Adapter, Extra, Hints, Input, Layout,
 from coda_inductor.reparam.projection import Projection
 from coda_inductor.reparam.readers import Reader, Readers
 from coda_inductor.reparam.residual import Join, Residual
+from coda_inductor.reparam.tables import Table
 
 Region = Projection | Mlp | Residual | Head
 

@@ -17,7 +17,6 @@ from coda_inductor.graphs import example
 from coda_inductor.lowering.run import Launch
 from coda_inductor.patterns.matches import Matches
 from coda_inductor.reparam import tree
-from coda_inductor.reparam.branches import Table
 from coda_inductor.reparam.call import coda_region, coda_table, encode
 from coda_inductor.reparam.head import Head
 from coda_inductor.reparam.norm import Next
@@ -28,6 +27,7 @@ from coda_inductor.reparam.returned_logits import Logits, export
 from coda_inductor.reparam.selection import additions, select
 from coda_inductor.reparam.sites import Site
 from coda_inductor.reparam.splice import Numbers, Splice
+from coda_inductor.reparam.tables import Table
 from coda_inductor.reparam.trial import Trial, Trials
 
 

@@ -14,7 +14,7 @@ from coda_inductor.findings import Kind, Refusal, Source
 from coda_inductor.graphs import example, storages
 from coda_inductor.patterns import matches
 from coda_inductor.reparam import codes, tree
-from coda_inductor.reparam.branches import Branch, Map, NormedRope, Plain, Rope, Table
+from coda_inductor.reparam.branches import Branch, Map, NormedRope, Plain, Rope
 from coda_inductor.reparam.call import Region
 from coda_inductor.reparam.head import Head
 from coda_inductor.reparam.mlp import Mlp
@@ -23,6 +23,7 @@ from coda_inductor.reparam.operands import Adapter, Extra, Input, Layout, Linear
 from coda_inductor.reparam.projection import Projection
 from coda_inductor.reparam.readers import Reader, Readers
 from coda_inductor.reparam.residual import Join, Residual
+from coda_inductor.reparam.tables import Table
 
 _WIDE = 4
 """Results this many times as wide as the input cost more to read again than a pass after the backward's GEMM does."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam import tree
+from coda_inductor.reparam.operands import precise
 
 
 class Gradients:
@@ -27,8 +28,7 @@ class Gradients:
         if gradient is None or not self.wants(tensor):
             return
         earlier = self.take(tensor)
-        precise = torch.promote_types(gradient.dtype, torch.float32)
-        self._given[id(tensor)] = gradient if earlier is None else earlier.to(precise) + gradient
+        self._given[id(tensor)] = gradient if earlier is None else precise(earlier) + gradient
 
     def take(self, tensor: Tensor | None) -> Tensor | None:
         return self._given.pop(id(tensor), None)

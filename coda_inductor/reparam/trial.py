@@ -78,7 +78,7 @@ class Trials:
 
 def _decoded_rows(x: Tensor) -> int | None:
     """A batch of single tokens stays small when its size changes. A sequence need not."""
-    if x.dim() != 3 or not isinstance(x.shape[0], torch.SymInt) or str(x.shape[1]) != "1":
+    if x.dim() != 3 or not isinstance(x.shape[0], torch.SymInt) or private.simplified(x.shape[1]) != 1:
         return None
     hint = private.number_hint(x.shape[0])
     return FEW_ROWS if hint is not None and hint <= FEW_ROWS else None

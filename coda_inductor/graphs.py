@@ -20,6 +20,16 @@ def example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def traced(argument: Any) -> Any:
+    """A node's example, or a constant argument itself."""
+    return example(argument) if isinstance(argument, Node) else argument
+
+
+def describe(node: Node) -> str:
+    """The operation's name as the user wrote it."""
+    return getattr(node.target, "__name__", str(node.target))
+
+
 def source(node: Node) -> Source:
     """The innermost line outside PyTorch that led to `node`, or the innermost of all if every line is PyTorch's."""
     frames = [

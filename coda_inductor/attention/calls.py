@@ -13,7 +13,7 @@ from coda_inductor import torch_private as private
 from coda_inductor.attention import codes
 from coda_inductor.attention.origin import is_pure, is_written, name_of
 from coda_inductor.findings import Refusal
-from coda_inductor.graphs import example
+from coda_inductor.graphs import example, traced
 
 _ATEN = torch.ops.aten.scaled_dot_product_attention
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -120,7 +120,7 @@ def _interleaved(node: Node, axis: int) -> Node | None:
     if name_of(node) != "repeat_interleave":
         return None
     arguments: dict[str, Any] = dict(zip(("input", "repeats", "dim"), node.args, strict=False)) | node.kwargs
-    uniform = isinstance(_value(arguments.get("repeats")), int | torch.SymInt)
+    uniform = isinstance(traced(arguments.get("repeats")), int | torch.SymInt)
     return arguments["input"] if uniform and arguments.get("dim") in (axis, axis - 4) else None
 
 
@@ -156,13 +156,9 @@ def _adds_dimension(node: Node) -> bool:
     return name_of(node) in ("unsqueeze", "view", "reshape")
 
 
-def _value(argument: Any) -> Any:
-    return example(argument) if isinstance(argument, Node) else argument
-
-
 def _number(argument: Any, what: str) -> float:
     """A scalar argument's value. Where it is symbolic this adds the guard that the call itself would add."""
-    value = _value(argument)
+    value = traced(argument)
     if isinstance(value, torch.Tensor) or private.number_hint(value) is None:
         raise Refusal(codes.KERNEL, f"the {what} is computed from a tensor")
     return float(value)

@@ -6,6 +6,7 @@ from collections import Counter
 from torch.fx import GraphModule
 
 from coda_inductor import torch_private as private
+from coda_inductor.graphs import describe
 from coda_inductor.options import Options
 from coda_inductor.transform import Transformed
 
@@ -53,7 +54,7 @@ class Log:
 
 def _has_linear_layers(module: GraphModule) -> bool:
     graphs = (body.graph for body in module.modules() if isinstance(body, GraphModule))
-    return any(getattr(node.target, "__name__", None) in _LINEAR for graph in graphs for node in graph.nodes)
+    return any(describe(node) in _LINEAR for graph in graphs for node in graph.nodes)
 
 
 def _likely_cause(transformed: Transformed) -> str:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from coda_inductor import torch_private as private
 from coda_inductor.findings import Source
-from coda_inductor.graphs import example, share_memory, source
+from coda_inductor.graphs import describe, example, share_memory, source
 from coda_inductor.reparam.rewrite import Record
 from coda_inductor.transform import Transformed
 
@@ -82,7 +82,7 @@ def _steps(module: GraphModule, path: str) -> Iterator[Step]:
         inputs = tuple(dict.fromkeys(made[argument] for argument in read))
         shape = tuple(private.number_hint(size) or 0 for size in value.shape)
         is_input = node.op in ("placeholder", "get_attr")
-        operation = "" if is_input else getattr(node.target, "__name__", str(node.target)).strip("_")
+        operation = "" if is_input else describe(node).strip("_")
         is_weight = all(step.is_weight for step in inputs) if inputs else isinstance(value, torch.nn.Parameter)
         size = math.prod(shape) * value.element_size()
         made[node] = Step(path, node.name, operation, inputs, shape, size, is_weight, value.requires_grad, source(node))

@@ -10,11 +10,10 @@ import torch
 from torch.fx import Node
 
 from coda_inductor.findings import Refusal
-from coda_inductor.graphs import example, source
+from coda_inductor.graphs import describe, example, source
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.effects import is_hook
 from coda_inductor.patterns.order import can_wait, early_readers
-from coda_inductor.patterns.spelling import describe
 from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import covers, dtype, is_tensor
 from coda_inductor.torch_private import is_plain_example

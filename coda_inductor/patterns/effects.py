@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from coda_inductor.graphs import example
-from coda_inductor.patterns.spelling import OPAQUE, Call, describe
+from coda_inductor.graphs import describe, example
+from coda_inductor.patterns.spelling import OPAQUE, Call
 from coda_inductor.patterns.values import is_tensor
 from coda_inductor.torch_private import write_count
 

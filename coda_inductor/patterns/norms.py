@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from coda_inductor.findings import Refusal
-from coda_inductor.graphs import example, source
+from coda_inductor.graphs import source, traced
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.barriers import Found, at, region
 from coda_inductor.patterns.ledger import Ledger
@@ -79,8 +79,7 @@ def _readings(survey: Survey, node: Node) -> list[tuple[_Trace, Norm]]:
 
 def _called(trace: _Trace) -> Norm:
     node, call = trace.anchor, trace.survey[trace.anchor]
-    axes = call["normalized_shape"]
-    axes = example(axes) if isinstance(axes, Node) else axes  # Under dynamic shapes, `x.shape[1:]` is a node.
+    axes = traced(call["normalized_shape"])  # Under dynamic shapes, `x.shape[1:]` is a node.
     if len(axes) != 1:
         trace.flaw = Refusal(codes.NORM_AXIS, f"it normalises over the last {len(axes)} axes")
     eps = call["eps"]

@@ -7,13 +7,12 @@ from torch.fx import Node
 
 from coda_inductor.epilogue.program import Pairing
 from coda_inductor.findings import Refusal
-from coda_inductor.graphs import source
+from coda_inductor.graphs import describe, source
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.barriers import Found, at, region
 from coda_inductor.patterns.heads import Heads, Interpreter, Sum, Term, is_rotated, rotated, split_into_heads
 from coda_inductor.patterns.matches import Factor, HeadsResult, Linear, Norm, Rope
 from coda_inductor.patterns.rope_path import blocked_rotation
-from coda_inductor.patterns.spelling import describe
 from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import dtype, shape
 

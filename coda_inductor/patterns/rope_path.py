@@ -5,12 +5,12 @@ from collections.abc import Container, Mapping
 from torch.fx import Node
 
 from coda_inductor.findings import Refusal
+from coda_inductor.graphs import describe
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.barriers import Found, at
 from coda_inductor.patterns.grid import Grid
 from coda_inductor.patterns.heads import Heads, Interpreter, Sum, Term, rotated
 from coda_inductor.patterns.matches import Norm
-from coda_inductor.patterns.spelling import describe
 from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import has_features, is_tensor, same_shape, shape
 

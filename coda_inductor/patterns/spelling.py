@@ -25,7 +25,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from coda_inductor.graphs import example
+from coda_inductor.graphs import example, traced
 from coda_inductor.patterns.values import dtype, equal, is_number, is_tensor, number, same_shape, shape
 
 
@@ -277,7 +277,7 @@ def _indexing(node: Node, x: Node) -> Call:
         bounds = (entry, entry + 1 or None, None) if isinstance(entry, int) else (entry.start, entry.stop, entry.step)
         if any(isinstance(bound, Node) and not is_number(bound) for bound in bounds):
             return OPAQUE
-        start, stop, step = (example(bound) if isinstance(bound, Node) else bound for bound in bounds)
+        start, stop, step = map(traced, bounds)
         start, step = 0 if start is None else start, 1 if step is None else step
         if not (equal(start, 0) and stop is None and equal(step, 1)):
             cuts.append(Cut(axis, start, stop, step))
@@ -295,8 +295,3 @@ def _slice(node: Node, x: Node, cuts: list[Cut], adds_axes: bool = False) -> Cal
 def indices(cut: Cut, size: int) -> range:
     """The positions that `cut` takes from an axis of `size`. Symbolic bounds are guarded on from here on."""
     return range(size)[int(cut.start) : None if cut.stop is None else int(cut.stop) : int(cut.step)]
-
-
-def describe(node: Node) -> str:
-    """The operation's name as the user wrote it."""
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from coda_inductor.graphs import example
+from coda_inductor.graphs import example, traced
 from coda_inductor.torch_private import number_hint
 
 Size = int | torch.SymInt
@@ -60,7 +60,7 @@ def covers(wide: torch.dtype, narrow: torch.dtype) -> bool:
 
 def is_number(value: Any) -> bool:
     """Whether `value` is a real number that is known while compiling, if only symbolically."""
-    value = example(value) if isinstance(value, Node) else value
+    value = traced(value)
     if isinstance(value, torch.SymInt | torch.SymFloat):
         return not has_free_unbacked_symbols(value)
     return isinstance(value, int | float)
@@ -68,12 +68,12 @@ def is_number(value: Any) -> bool:
 
 def number(value: Any) -> float:
     """The value of something that `is_number`. If it is symbolic, Dynamo guards on it from here on."""
-    return float(example(value) if isinstance(value, Node) else value)
+    return float(traced(value))
 
 
 def hint(value: Any) -> float:
     """The value that something that `is_number` has in this call. Asking adds no guard."""
-    return number_hint(example(value) if isinstance(value, Node) else value)
+    return number_hint(traced(value))
 
 
 def scalar(value: Any) -> float | Node:

@@ -10,14 +10,16 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from coda_inductor import torch_private as private
-from coda_inductor.attention import calls, codes, origin
-from coda_inductor.attention.calls import Call, Heads, same
+from coda_inductor.attention import calls, codes, limits, origin
+from coda_inductor.attention.calls import Call
 from coda_inductor.attention.inserted import as_rows, attend, attend_one_query, attend_unmasked, classify
 from coda_inductor.attention.ops import PARTS
+from coda_inductor.attention.repeats import Heads
 from coda_inductor.attention.scopes import Scope, walk
 from coda_inductor.attention.structure import Route, recover, spans
 from coda_inductor.findings import Declined, Fused, Refusal
 from coda_inductor.graphs import example, source
+from coda_inductor.patterns.values import equal, same_shape
 
 CACHEABLE = (classify, attend, attend_unmasked, attend_one_query)
 
@@ -54,7 +56,7 @@ def rewrite(graph_module: GraphModule, *, cudagraphs: bool) -> list[Fused | Decl
             if call.mask is not None or call.repeats:
                 if pinned:
                     raise Refusal(codes.PINNED, "the graph enters `sdpa_kernel`, or flash attention is disabled")
-                calls.check(call)
+                limits.check(call)
                 if new := _rewrite_or_defer(scope, call, masks, cudagraphs):
                     replaced.append((call, new))
             findings.append(Fused("mask", source(node), "torch"))
@@ -77,10 +79,10 @@ def rewrite(graph_module: GraphModule, *, cudagraphs: bool) -> list[Fused | Decl
 
 def _rewrite_or_defer(scope: Scope, call: Call, masks: list[_Mask], cudagraphs: bool) -> Node | None:
     """The call's replacement, or None if it has joined the readers of a mask that is classified at run time."""
-    scale = calls.scale_of(call)
+    scale = limits.scale_of(call)
     if call.mask is None:
         return _replacement(call, attend_unmasked, causal=call.causal, scale=scale)
-    if same(example(call.query).shape[2], 1):
+    if equal(example(call.query).shape[2], 1):
         return _replacement(call, attend_one_query, call.mask, scale=scale)
     mask = _mask_of(scope, call, call.mask, masks)
     if mask.route in (Route.CAUSAL, Route.FULL):
@@ -101,11 +103,11 @@ def _mask_of(scope: Scope, call: Call, inner: Node, masks: list[_Mask]) -> _Mask
         home, node, reader = scope, inner, call.node
     batch, _, queries, _ = example(call.query).shape
     for mask in masks:
-        if mask.node is node and not written and same(mask.grid, (batch, queries)):
+        if mask.node is node and not written and same_shape(mask.grid, (batch, queries)):
             return mask
     own_batch, _, own_queries, _ = (1, 1, 1, *example(node).shape)[-4:]
     for size, own in ((batch, own_batch), (queries, own_queries)):
-        if same(own, 1) and _size_node(home, size) is None:
+        if equal(own, 1) and _size_node(home, size) is None:
             raise Refusal(codes.SHAPE, f"the mask is broadcast to the size {size}, which is unknown where it is made")
     recipe = None if written else origin.recipe(node)
     route = None
@@ -122,7 +124,7 @@ def _size_node(scope: Scope, size: Any) -> Node | int | None:
     if isinstance(size, int):
         return size
     inputs = scope.module.graph.find_nodes(op="placeholder")
-    return next((node for node in inputs if type(example(node)) is type(size) and same(example(node), size)), None)
+    return next((node for node in inputs if type(example(node)) is type(size) and equal(example(node), size)), None)
 
 
 def _groups(masks: list[_Mask]) -> list[list[_Mask]]:

@@ -1,0 +1,108 @@
+"""Keys and values as they were before their heads were repeated for grouped queries."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from coda_inductor.attention.origin import is_pure, is_written, name_of
+from coda_inductor.graphs import example, traced
+from coda_inductor.patterns.values import same_shape
+
+
+class Heads(NamedTuple):
+    """Keys or values as they were before a repeat."""
+
+    node: Node
+    transposed: bool = False
+    """Whether `node` is [batch, length, heads, head size]."""
+
+    @property
+    def heads(self) -> int:
+        return example(self.node).shape[2 if self.transposed else 1]
+
+
+def before_repeat(repeated: Node, reader: Node) -> Heads | None:
+    """What `repeated` was before each of its heads was repeated in place, if that still holds when `reader` runs."""
+    if example(repeated).dim() != 4:
+        return None
+    node, axis = repeated, 1
+    while True:
+        if name_of(node) == "transpose" and node.args[1:] in ((1, 2), (2, 1), (-3, -2), (-2, -3)):
+            axis = 3 - axis
+        elif name_of(node) != "contiguous":
+            break
+        node = _first(node)
+    before = _interleaved(node, axis) or _expanded(node, axis)
+    if before is None or _gradient_is_touched(before, repeated):
+        return None
+    if is_written(before) or is_written(repeated):
+        between = min(user for user in before.users if user <= node and _feeds(user, node))
+        while between is not reader:
+            if not is_pure(between):
+                return None
+            between = between.next
+    return Heads(before, transposed=axis == 2)
+
+
+def _gradient_is_touched(before: Node, repeated: Node) -> bool:
+    """Whether the gradient is cut or hooked on its way from `repeated` back to `before`."""
+    node = repeated
+    while node is not before:
+        if any("register_hook" in str(user.target) or name_of(user) == "retain_grad" for user in node.users):
+            return True
+        if example(node).requires_grad != example(before).requires_grad:
+            return True
+        node = _first(node)
+    return False
+
+
+def _first(node: Node) -> Node:
+    return node.all_input_nodes[0]
+
+
+def _feeds(early: Node, late: Node) -> bool:
+    while late > early:
+        late = _first(late)
+    return late is early
+
+
+def _interleaved(node: Node, axis: int) -> Node | None:
+    if name_of(node) != "repeat_interleave":
+        return None
+    arguments: dict[str, Any] = dict(zip(("input", "repeats", "dim"), node.args, strict=False)) | node.kwargs
+    uniform = isinstance(traced(arguments.get("repeats")), int | torch.SymInt)
+    return arguments["input"] if uniform and arguments.get("dim") in (axis, axis - 4) else None
+
+
+def _expanded(node: Node, axis: int) -> Node | None:
+    """A new dimension after the heads, expanded, and merged with them."""
+    if name_of(node) not in ("reshape", "view", "flatten"):
+        return None
+    wide = _first(node)
+    while name_of(wide) == "contiguous":
+        wide = _first(wide)
+    if name_of(wide) != "expand" or not _adds_dimension(thin := _first(wide)):
+        return None
+    before = _first(thin)
+    shape, groups = tuple(example(before).shape), example(wide).shape[axis + 1 : axis + 2]
+    if len(shape) != 4 or not groups:
+        return None
+    head, tail = shape[: axis + 1], shape[axis + 1 :]
+    expected = (
+        (thin, (*head, 1, *tail)),
+        (wide, (*head, groups[0], *tail)),
+        (node, (*head[:-1], head[-1] * groups[0], *tail)),
+    )
+    kept = all(
+        same_shape(example(step).shape, shape) and example(step).dtype == example(before).dtype
+        for step, shape in expected
+    )
+    return before if kept else None
+
+
+def _adds_dimension(node: Node) -> bool:
+    if name_of(node) == "getitem":
+        index = node.args[1]
+        return isinstance(index, tuple) and all(each in (None, ..., slice(None)) for each in index)
+    return name_of(node) in ("unsqueeze", "view", "reshape")

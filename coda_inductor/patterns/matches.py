@@ -17,6 +17,7 @@ from torch.fx import Node
 from coda_inductor.epilogue.program import Formula, Pairing, Role
 from coda_inductor.findings import Declined, Kind, Source
 
+NormKind = Literal["rmsnorm", "layernorm"]
 Scalar = float | Node
 """A number from the graph. Under ``dynamic=True`` it can be a node whose value is a SymFloat."""
 
@@ -57,7 +58,7 @@ class Linear:
 class Norm:
     """``x * rsqrt(mean(x^2) + eps) * (gain_offset + gain) + shift``; a layernorm first subtracts the mean from x."""
 
-    kind: Literal["rmsnorm", "layernorm"]
+    kind: NormKind
     input: Node
     gain: Node | None
     """One value for each feature. None stands for a factor of one."""

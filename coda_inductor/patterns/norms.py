@@ -1,7 +1,7 @@
 """RMSNorm and LayerNorm, as one call or written out."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -11,11 +11,9 @@ from coda_inductor.graphs import source, traced
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.barriers import Found, at, region
 from coda_inductor.patterns.ledger import Ledger
-from coda_inductor.patterns.matches import Norm
+from coda_inductor.patterns.matches import Norm, NormKind
 from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import dtype, has_features, is_number, is_tensor, number, same_shape, scalar, shape
-
-NormKind = Literal["rmsnorm", "layernorm"]
 
 
 class Rows(NamedTuple):
@@ -53,7 +51,8 @@ def find_norms(survey: Survey, ledger: Ledger) -> list[Found[Norm]]:
     """Every norm, whatever reads it. Those of a disabled kind are among them, since a rotation can hold one."""
     found = []
     for node in survey.named("rms_norm", "layer_norm", "mul", "div"):
-        for trace, norm in _readings(survey, node):
+        if reading := _reading(survey, node):
+            trace, norm = reading
             if trace.flaw:
                 ledger.decline(norm.kind, norm.source, trace.flaw)
             else:
@@ -63,18 +62,18 @@ def find_norms(survey: Survey, ledger: Ledger) -> list[Found[Norm]]:
     return found
 
 
-def _readings(survey: Survey, node: Node) -> list[tuple[_Trace, Norm]]:
+def _reading(survey: Survey, node: Node) -> tuple[_Trace, Norm] | None:
     """The norm whose normalisation ends at `node`, if there is one."""
     call = survey[node]
     if call.name in ("rms_norm", "layer_norm"):
         trace = _Trace(survey, node, nodes=[node])
-        return [(trace, _called(trace))]
+        return trace, _called(trace)
     orders = [(call.input, call["other"]), (call["other"], call.input)]
     for x, factor in orders if call.name == "mul" else orders[:1]:
         trace = _Trace(survey, node, nodes=[node])
         if is_tensor(x) and is_tensor(factor) and (norm := _written_out(trace, x, factor, call.name == "div")):
-            return [(trace, norm)]
-    return []
+            return trace, norm
+    return None
 
 
 def _called(trace: _Trace) -> Norm:

@@ -1,7 +1,7 @@
-"""The one place that knows the many ways to write an operation: as a method, a function or an operator, in place or
-not, with positional or keyword arguments. `spell` gives each a single name and named arguments.
+"""There are many ways to write an operation: as a method, a function or an operator, in place or not, with
+positional or keyword arguments. `spell` gives each a single name and named arguments.
 
-Beside the names in `_SIGNATURES` there are:
+Beside the names in `signatures.SIGNATURES` there are:
 
 =========  ==================  ==========================================================================
 reshape    input               the same elements in the same order: views, copies, dropout that is off
@@ -16,16 +16,15 @@ metadata                       reads a tensor's size or type, and none of its el
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from coda_inductor.graphs import example, traced
+from coda_inductor.patterns import signatures
 from coda_inductor.patterns.values import dtype, equal, is_number, is_tensor, number, same_shape, shape
 
 
@@ -60,121 +59,26 @@ class Call:
 
 
 OPAQUE = Call("opaque")
-_REQUIRED = object()
-
-
-def _takes(*required: str, **defaults: Any) -> dict[str, Any]:
-    return dict.fromkeys(required, _REQUIRED) | defaults
-
-
-_UNARY = (
-    *("neg", "abs", "exp", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos", "square"),
-    *("reciprocal", "logsigmoid", "softsign", "tanhshrink", "detach", "view_as_real", "view_as_complex"),
-)
-_ACTIVATIONS = ("relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid")
-_BINARY = ("mul", "maximum", "minimum", "lt", "le", "gt", "ge", "matmul")
-_LEGACY_LOSS = {"weight": None, "size_average": None, "ignore_index": -100, "reduce": None, "reduction": "mean"}
-_SIGNATURES: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(_UNARY, _takes("input")),
-    **dict.fromkeys(_ACTIVATIONS, _takes("input", inplace=False)),
-    **dict.fromkeys(_BINARY, _takes("input", "other")),
-    **dict.fromkeys(("add", "sub"), _takes("input", "other", alpha=1)),
-    "div": _takes("input", "other", rounding_mode=None),
-    "pow": _takes("input", "exponent"),
-    "where": _takes("condition", "input", "other"),
-    "clamp": _takes("input", min=None, max=None),
-    "clamp_min": _takes("input", "min"),
-    "clamp_max": _takes("input", "max"),
-    "gelu": _takes("input", approximate="none"),
-    "elu": _takes("input", alpha=1.0, inplace=False),
-    "leaky_relu": _takes("input", negative_slope=0.01, inplace=False),
-    "hardtanh": _takes("input", min_val=-1.0, max_val=1.0, inplace=False),
-    "softplus": _takes("input", beta=1.0, threshold=20.0),
-    "dropout": _takes("input", p=0.5, training=True, inplace=False),
-    "linear": _takes("input", "weight", bias=None),
-    "addmm": _takes("input", "mat1", "mat2", beta=1, alpha=1),
-    "mean": _takes("input", dim=None, keepdim=False, dtype=None),
-    "sum": _takes("input", dim=None, keepdim=False, dtype=None),
-    "var": _takes("input", dim=None, unbiased=True, keepdim=False, correction=None),
-    "rms_norm": _takes("input", "normalized_shape", weight=None, eps=None),
-    "layer_norm": _takes("input", "normalized_shape", weight=None, bias=None, eps=1e-5, cudnn_enable=True),
-    "cat": _takes("tensors", dim=0),
-    "stack": _takes("tensors", dim=0),
-    "repeat_interleave": _takes("input", "repeats", dim=None),
-    "flip": _takes("input", "dims"),
-    "roll": _takes("input", "shifts", dims=None),
-    "transpose": _takes("input", "dim0", "dim1"),
-    "narrow": _takes("input", "dim", "start", "length"),
-    "split": _takes("input", "sizes", dim=0),
-    "chunk": _takes("input", "sizes", dim=0),
-    "tensor_split": _takes("input", "sizes", dim=0),
-    "unbind": _takes("input", dim=0),
-    "gather": _takes("input", "dim", "index"),
-    "logsumexp": _takes("input", "dim", keepdim=False),
-    "log_softmax": _takes("input", dim=None, _stacklevel=3, dtype=None),
-    "nll_loss": _takes("input", "target", **_LEGACY_LOSS),
-    "cross_entropy": _takes("input", "target", **_LEGACY_LOSS, label_smoothing=0.0),
-}
-_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "train": "training"} | dict.fromkeys(
-    ("split_size", "split_size_or_sections", "split_sizes", "chunks", "sections", "indices"), "sizes"
-)
-_SYNONYMS = {
-    **{"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"},
-    **{"negative": "neg", "absolute": "abs", "clip": "clamp", "expit": "sigmoid", "mm": "matmul"},
-    **{"concat": "cat", "concatenate": "cat", "swapaxes": "transpose", "swapdims": "transpose"},
-    **{"split_with_sizes": "split", "numpy_T": "T"},
-}
-_RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
-_COPIES = ("contiguous", "clone", "expand", "expand_as")
-_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
-_METADATA = ("size", "dim", "numel", "shape", "ndim", "dtype", "device", "sym_size", "sym_numel")
-_TRANSPOSES = ("t", "T", "mT")
-_KNOWN = (*_SIGNATURES, *_SYNONYMS, *_RESHAPES, *_COPIES, *_CASTS, *_METADATA, *_TRANSPOSES, "permute", "getitem")
-
-
-def _functions() -> dict[Any, str]:
-    names = {}
-    for name in (*_KNOWN, *(f"{name}_" for name in _KNOWN)):
-        for namespace in (torch, F, torch.special, torch.Tensor, operator):
-            function = getattr(namespace, name, None)
-            # A method spelled as a function would hide that `Tensor.where` takes its arguments in another order.
-            if callable(function) and function is not torch.Tensor.where:
-                names[function] = name
-    for name in ("add", "sub", "mul", "truediv", "pow"):
-        names[getattr(operator, f"i{name}")] = f"{name}_"
-    aten = torch.ops.aten
-    return names | {aten.numpy_T: "T", aten.mT: "mT", aten.sym_size: "size", aten.sym_size.int: "size"}
-
-
-_FUNCTIONS = _functions()
 
 
 def spell(node: Node) -> Call:
     """What `node` computes, or `OPAQUE` for an operation or an argument that no pattern knows."""
-    name = _name(node)
-    if name in _METADATA:
+    name = signatures.name_of(node)
+    if name in signatures.METADATA:
         return Call("metadata")
     in_place = name.endswith("_")
     name = name.removesuffix("_")
-    name = _SYNONYMS.get(name, name)
-    if name not in _KNOWN or "out" in node.kwargs or not _is_dense(node):
+    name = signatures.SYNONYMS.get(name, name)
+    if name not in signatures.KNOWN or "out" in node.kwargs or not _is_dense(node):
         return OPAQUE
-    if name not in _SIGNATURES:
+    if name not in signatures.SIGNATURES:
         return OPAQUE if in_place else _rearrangement(node, name)
-    args = _bind(node, name)
+    args = signatures.bind(node, name)
     if args is None or (in_place and name in ("transpose", "detach")):
         return OPAQUE
     flag = args.pop("inplace", False)
     # Where `F.elu` takes this flag, `F.elu_` takes a scale.
     return _simplify(node, Call(name, args, flag or in_place)) if isinstance(flag, bool) else OPAQUE
-
-
-def _name(node: Node) -> str:
-    if node.op == "call_method":
-        return str(node.target)
-    if node.op != "call_function":
-        return ""
-    return str(node.args[1]) if node.target is getattr else _FUNCTIONS.get(node.target, "")
 
 
 def _is_dense(node: Node) -> bool:
@@ -183,20 +87,6 @@ def _is_dense(node: Node) -> bool:
     results = list(result) if isinstance(result, tuple | list) else [result]
     arguments = [example(argument) for argument in node.all_input_nodes if is_tensor(argument)]
     return all(isinstance(value, torch.Tensor) and not value.is_nested for value in results + arguments)
-
-
-def _bind(node: Node, name: str) -> dict[str, Any] | None:
-    signature, given = _SIGNATURES[name], list(node.args)
-    if name == "where" and node.op == "call_method":
-        signature = _takes("input", "condition", "other")
-    keywords = {_KEYWORDS.get(keyword, keyword): value for keyword, value in node.kwargs.items()}
-    if len(given) > len(signature) or not keywords.keys() <= signature.keys():
-        return None
-    args = signature | dict(zip(signature, given, strict=False)) | keywords
-    axes = [args[parameter] for parameter in ("dim", "dim0", "dim1") if parameter in args]
-    if any(value is _REQUIRED for value in args.values()) or any(isinstance(axis, Node) for axis in axes):
-        return None
-    return args
 
 
 def _simplify(node: Node, call: Call) -> Call:
@@ -235,14 +125,14 @@ def _rearrangement(node: Node, name: str) -> Call:
         if not all(isinstance(dim, int) for dim in dims):
             return OPAQUE
         return Call("permute", {"input": x, "dims": tuple(dim % len(dims) for dim in dims)})
-    if name in _TRANSPOSES:
+    if name in signatures.TRANSPOSES:
         return _swap(x, -2, -1) if len(shape(x)) == 2 or name == "mT" else OPAQUE
     if example(x).device != example(node).device or not equal(example(x).numel(), example(node).numel()):
         return OPAQUE
     if dtype(x) == dtype(node):
         return Call("reshape", {"input": x})
     floating = dtype(x).is_floating_point and dtype(node).is_floating_point
-    return Call("cast", {"input": x}) if name in _CASTS and floating else OPAQUE
+    return Call("cast", {"input": x}) if name in signatures.CASTS and floating else OPAQUE
 
 
 def _swap(x: Node, a: int, b: int) -> Call:

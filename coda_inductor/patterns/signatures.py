@@ -1,0 +1,120 @@
+"""The operations that the patterns know: their names as methods, functions and operators, and their parameters."""
+
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+_REQUIRED = object()
+
+
+def _takes(*required: str, **defaults: Any) -> dict[str, Any]:
+    return dict.fromkeys(required, _REQUIRED) | defaults
+
+
+_UNARY = (
+    *("neg", "abs", "exp", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos", "square"),
+    *("reciprocal", "logsigmoid", "softsign", "tanhshrink", "detach", "view_as_real", "view_as_complex"),
+)
+_ACTIVATIONS = ("relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid")
+_BINARY = ("mul", "maximum", "minimum", "lt", "le", "gt", "ge", "matmul")
+_LEGACY_LOSS = {"weight": None, "size_average": None, "ignore_index": -100, "reduce": None, "reduction": "mean"}
+SIGNATURES: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(_UNARY, _takes("input")),
+    **dict.fromkeys(_ACTIVATIONS, _takes("input", inplace=False)),
+    **dict.fromkeys(_BINARY, _takes("input", "other")),
+    **dict.fromkeys(("add", "sub"), _takes("input", "other", alpha=1)),
+    "div": _takes("input", "other", rounding_mode=None),
+    "pow": _takes("input", "exponent"),
+    "where": _takes("condition", "input", "other"),
+    "clamp": _takes("input", min=None, max=None),
+    "clamp_min": _takes("input", "min"),
+    "clamp_max": _takes("input", "max"),
+    "gelu": _takes("input", approximate="none"),
+    "elu": _takes("input", alpha=1.0, inplace=False),
+    "leaky_relu": _takes("input", negative_slope=0.01, inplace=False),
+    "hardtanh": _takes("input", min_val=-1.0, max_val=1.0, inplace=False),
+    "softplus": _takes("input", beta=1.0, threshold=20.0),
+    "dropout": _takes("input", p=0.5, training=True, inplace=False),
+    "linear": _takes("input", "weight", bias=None),
+    "addmm": _takes("input", "mat1", "mat2", beta=1, alpha=1),
+    "mean": _takes("input", dim=None, keepdim=False, dtype=None),
+    "sum": _takes("input", dim=None, keepdim=False, dtype=None),
+    "var": _takes("input", dim=None, unbiased=True, keepdim=False, correction=None),
+    "rms_norm": _takes("input", "normalized_shape", weight=None, eps=None),
+    "layer_norm": _takes("input", "normalized_shape", weight=None, bias=None, eps=1e-5, cudnn_enable=True),
+    "cat": _takes("tensors", dim=0),
+    "stack": _takes("tensors", dim=0),
+    "repeat_interleave": _takes("input", "repeats", dim=None),
+    "flip": _takes("input", "dims"),
+    "roll": _takes("input", "shifts", dims=None),
+    "transpose": _takes("input", "dim0", "dim1"),
+    "narrow": _takes("input", "dim", "start", "length"),
+    "split": _takes("input", "sizes", dim=0),
+    "chunk": _takes("input", "sizes", dim=0),
+    "tensor_split": _takes("input", "sizes", dim=0),
+    "unbind": _takes("input", dim=0),
+    "gather": _takes("input", "dim", "index"),
+    "logsumexp": _takes("input", "dim", keepdim=False),
+    "log_softmax": _takes("input", dim=None, _stacklevel=3, dtype=None),
+    "nll_loss": _takes("input", "target", **_LEGACY_LOSS),
+    "cross_entropy": _takes("input", "target", **_LEGACY_LOSS, label_smoothing=0.0),
+}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "train": "training"} | dict.fromkeys(
+    ("split_size", "split_size_or_sections", "split_sizes", "chunks", "sections", "indices"), "sizes"
+)
+SYNONYMS = {
+    **{"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"},
+    **{"negative": "neg", "absolute": "abs", "clip": "clamp", "expit": "sigmoid", "mm": "matmul"},
+    **{"concat": "cat", "concatenate": "cat", "swapaxes": "transpose", "swapdims": "transpose"},
+    **{"split_with_sizes": "split", "numpy_T": "T"},
+}
+_RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
+_COPIES = ("contiguous", "clone", "expand", "expand_as")
+CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+METADATA = ("size", "dim", "numel", "shape", "ndim", "dtype", "device", "sym_size", "sym_numel")
+TRANSPOSES = ("t", "T", "mT")
+KNOWN = (*SIGNATURES, *SYNONYMS, *_RESHAPES, *_COPIES, *CASTS, *METADATA, *TRANSPOSES, "permute", "getitem")
+
+
+def _functions() -> dict[Any, str]:
+    names = {}
+    for name in (*KNOWN, *(f"{name}_" for name in KNOWN)):
+        for namespace in (torch, F, torch.special, torch.Tensor, operator):
+            function = getattr(namespace, name, None)
+            # A method spelled as a function would hide that `Tensor.where` takes its arguments in another order.
+            if callable(function) and function is not torch.Tensor.where:
+                names[function] = name
+    for name in ("add", "sub", "mul", "truediv", "pow"):
+        names[getattr(operator, f"i{name}")] = f"{name}_"
+    aten = torch.ops.aten
+    return names | {aten.numpy_T: "T", aten.mT: "mT", aten.sym_size: "size", aten.sym_size.int: "size"}
+
+
+_FUNCTIONS = _functions()
+
+
+def name_of(node: Node) -> str:
+    """The name that `node` calls, which may be a synonym or end in an underscore. Empty for an unknown function."""
+    if node.op == "call_method":
+        return str(node.target)
+    if node.op != "call_function":
+        return ""
+    return str(node.args[1]) if node.target is getattr else _FUNCTIONS.get(node.target, "")
+
+
+def bind(node: Node, name: str) -> dict[str, Any] | None:
+    """Every parameter's value, or None if the arguments do not fit the signature or an axis is not a constant."""
+    signature, given = SIGNATURES[name], list(node.args)
+    if name == "where" and node.op == "call_method":
+        signature = _takes("input", "condition", "other")
+    keywords = {_KEYWORDS.get(keyword, keyword): value for keyword, value in node.kwargs.items()}
+    if len(given) > len(signature) or not keywords.keys() <= signature.keys():
+        return None
+    args = signature | dict(zip(signature, given, strict=False)) | keywords
+    axes = [args[parameter] for parameter in ("dim", "dim0", "dim1") if parameter in args]
+    if any(value is _REQUIRED for value in args.values()) or any(isinstance(axis, Node) for axis in axes):
+        return None
+    return args

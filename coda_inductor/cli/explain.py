@@ -33,7 +33,7 @@ def run(request: Request, gpu: str | None, directory: Path | None, as_json: bool
     workload = Workload(request, on_gpu=capability is not None)
     with sites.console(stderr=True).status("Tracing the model"):
         graphs = _trace(workload, options, Target(options.kernels, capability))
-    total = estimate.total(estimate.Estimate(**graph["estimate"]) for graph in graphs)
+    total = report.total_estimate(graphs)
     target = f"sm_{capability}" if capability else "cpu"
     if as_json:
         summary = {**workload.settings(), "target": target, "kinds": report.tally(graphs), "estimate": total._asdict()}

@@ -23,10 +23,6 @@ class Estimate(NamedTuple):
     saved_activations_removed: int = 0
 
 
-def total(estimates: Iterable[Estimate]) -> Estimate:
-    return Estimate(*map(sum, zip(*estimates, strict=True)))
-
-
 def estimate(snapshot: Snapshot, transformed: Transformed) -> Estimate:
     owners = snapshot.owners(transformed)
     regions: dict[int, list[Step]] = defaultdict(list)

@@ -32,8 +32,7 @@ Listings = dict[tuple[Program, Plan | None], Listing]
 
 
 def listings(transformed: Transformed) -> Listings:
-    records = (record for records in transformed.regions.values() for record in records)
-    keys = {(launch.program, launch.plan): None for record in records for launch in record.forward + record.backward}
+    keys = dict.fromkeys((launch.program, launch.plan) for launch in transformed.launches)
     return {key: Listing(number, *key) for number, key in enumerate(keys)}
 
 

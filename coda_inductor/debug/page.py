@@ -10,7 +10,7 @@ from markupsafe import Markup
 from pygments.formatters.html import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
-from coda_inductor.debug import estimate, report
+from coda_inductor.debug import report
 from coda_inductor.debug.listings import Listings
 from coda_inductor.debug.outline import outline
 from coda_inductor.debug.snapshot import Snapshot, Step
@@ -31,7 +31,7 @@ def whole(entries: Sequence[report.Entry], sections: Sequence[str]) -> str:
     return template.render(
         kinds=report.tally(entries),
         declines=report.distinct_declines(entries),
-        estimate=estimate.total(estimate.Estimate(**entry["estimate"]) for entry in entries),
+        estimate=report.total_estimate(entries),
         sections=map(Markup, sections),
         colours=Markup(HtmlFormatter(style="default").get_style_defs(".code")),
     )

@@ -38,6 +38,10 @@ def tally(graphs: Iterable[Mapping[str, Any]]) -> list[Entry]:
     return rows
 
 
+def total_estimate(graphs: Iterable[Mapping[str, Any]]) -> Estimate:
+    return Estimate(*map(sum, zip(*(Estimate(**graph["estimate"]) for graph in graphs), strict=True)))
+
+
 def distinct_declines(graphs: Iterable[Mapping[str, Any]]) -> list[Entry]:
     """The declined sites with a count, since every layer repeats them."""
     counts = Counter(tuple(site.items()) for graph in graphs for site in graph["declined"])

@@ -1,10 +1,32 @@
+import gc
+import logging
 import os
 
 import pytest
+
+# Inductor then writes scalar C++, which compiles in a fraction of the time, and builds no programs to probe the CPU.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
 import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# Tracing makes millions of objects that live as long as the test, and the default has them all searched many times.
+gc.set_threshold(50_000, 20, 20)
+# pytest listens to each logger that does not propagate, and PyTorch prints every graph for a listener to this one.
+_trace = logging.getLogger("torch.__trace")
+_trace.propagate = _trace.disabled = True
+
+
+def pytest_runtest_logfinish():
+    """What outlives a test is never searched again. A full collection took seconds, and some tests ask for many."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report their objects as leaked
 
 
 def pytest_runtest_setup(item):

@@ -23,7 +23,6 @@ def run(tmp_path):
     shutil.copytree(Path(coda_inductor.__file__).parent, tmp_path / "coda_inductor")
     variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
     variables |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    variables["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or each cold cache has Inductor compile programs to probe the CPU
 
     def run(*arguments):
         command = [sys.executable, Path(__file__).with_name("job.py"), *arguments]

@@ -14,7 +14,7 @@ from coda_inductor.options import split
 from coda_inductor.reparam.checkpoints import save_block_outputs
 from coda_inductor.transform import transform
 
-TINY = {
+_TINY = {
     "vocab_size": 96,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -23,6 +23,8 @@ TINY = {
     "num_key_value_heads": 1,
     "head_dim": 16,
     "use_cache": False,
+    "initializer_range": 0.1,
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
 }
 
 
@@ -35,16 +37,22 @@ def unsettle(model):
     return model
 
 
-def tiny_model(model_type, dtype=torch.float32, **config):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    special = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None, "initializer_range": 0.1}
-    settings = AutoConfig.for_model(model_type, **(TINY | special | config))
-    return unsettle(AutoModelForCausalLM.from_config(settings)).to(dtype)
-
-
 def tiny_llama(dtype=torch.float32, **config):
-    return tiny_model("llama", dtype, **config)
+    """For any other family, see ``bench/tiny_models.py``."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    return unsettle(AutoModelForCausalLM.from_config(LlamaConfig(**_TINY | config))).to(dtype)
+
+
+def pretrained(name, dtype, **config):
+    """A model from the Hub and its tokenizer, which pads on the left. Skips the test if they cannot be had."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **config)
+        return model, AutoTokenizer.from_pretrained(name, padding_side="left")
+    except OSError as failure:
+        pytest.skip(f"{name} cannot be loaded: {failure}")
 
 
 def llama_counts(layers=2, *, loss=True):
@@ -73,13 +81,14 @@ class Traced:
 
     def __call__(self, module, inputs):
         result = transform(module, self.options, self.target)
-        compiler = aot_autograd(
-            fw_compiler=self._keeping(self.forwards), bw_compiler=self._keeping(self.backwards), partition_fn=_partition
-        )
-        compiled = compiler(module, inputs)
+        compiled = self._compile(module, inputs)
         self.results.append(result)
         self.graphs.append(module)
         return result.wrap(compiled)
+
+    def _compile(self, module, inputs):
+        forward, backward = self._keeping(self.forwards), self._keeping(self.backwards)
+        return aot_autograd(fw_compiler=forward, bw_compiler=backward, partition_fn=_partition)(module, inputs)
 
     @staticmethod
     def _keeping(kept):
@@ -102,6 +111,13 @@ class Traced:
     @property
     def regions(self):
         return [record for result in self.results for records in result.regions.values() for record in records]
+
+
+class Rewritten(Traced):
+    """Runs the rewritten graph as it is. The arithmetic is the same, and AOTAutograd takes a second for each layer."""
+
+    def _compile(self, module, inputs):
+        return module.forward
 
 
 def _partition(joint, inputs, **settings):
@@ -150,9 +166,9 @@ def step(model, *args, call=None, context=nullcontext, **kwargs):
         outputs = {"logits": result.logits} | ({} if result.loss is None else {"loss": result.loss})
     else:
         outputs = {f"output {i}": x for i, x in enumerate(result if isinstance(result, tuple) else [result])}
-    random = torch.Generator().manual_seed(1)
-    weighted = [(x * torch.randn(x.shape, generator=random).to(x)).sum() for x in outputs.values() if x.requires_grad]
-    if weighted:
+    if tracked := [x for x in outputs.values() if x.requires_grad]:
+        random = torch.Generator().manual_seed(1)
+        weighted = ((x * torch.randn(x.shape, generator=random).to(x)).sum() for x in tracked)
         (outputs["loss"] if "loss" in outputs else sum(weighted)).backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
     gradients |= {f"input {i}": x.grad for i, x in enumerate(args) if isinstance(x, torch.Tensor)}

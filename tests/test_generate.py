@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 import torch
+from support import Rewritten, Traced, error, llama_counts, pretrained, tiny_llama
 from torch._inductor.utils import run_and_get_code
 
 from coda_inductor.lowering import op
-from tests.support import Traced, error, llama_counts, tiny_llama
 
 transformers = pytest.importorskip("transformers")
 
@@ -83,15 +83,11 @@ def test_a_compiled_forward_fills_a_cache_and_decodes_from_it(cache):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_real_model_says_what_it_says_in_eager(dtype):
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype=dtype)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT, padding_side="left")
-    except OSError as failure:
-        pytest.skip(f"{CHAT} cannot be loaded: {failure}")
+    model, tokenizer = pretrained(CHAT, dtype)
     chats = [[{"role": "user", "content": text}] for text in ("Why is the sky blue?", "Write two lines about a ferry.")]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     assert not inputs["attention_mask"].all()
-    backend = Traced()
+    backend = Rewritten()
     settings = static(lambda *graph: backend(*graph), mode=None)  # transformers copies all but a function
     found = model.generate(**inputs, **GREEDY, **settings, max_new_tokens=16)
     assert backend.fused == llama_counts(30, loss=False)

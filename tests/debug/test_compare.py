@@ -2,10 +2,10 @@ import functools
 import json
 
 import torch
+from support import llama_counts
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from coda_inductor import torch_private
-from tests.support import llama_counts
 
 SIZES = ("--batch", 2, "--length", 16, "--steps", 2, "--dtype", "float32")
 

@@ -4,8 +4,7 @@ import subprocess
 import sys
 
 import pytest
-
-from tests.support import llama_counts
+from support import llama_counts
 
 SIZES = ("--batch", 4, "--length", 512)
 

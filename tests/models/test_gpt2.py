@@ -2,10 +2,9 @@
 
 import statistics
 
-import pytest
 import torch
 from reparam.test_accuracy import NEW
-from support import Traced, error_ratios
+from support import Traced, error_ratios, pretrained
 
 NAME = "openai-community/gpt2"
 LAYERS = 4
@@ -13,15 +12,9 @@ LAYERS = 4
 
 
 def test_gradients_are_as_exact_as_eagers():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    try:
-        model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16, n_layer=LAYERS)
-        ids = AutoTokenizer.from_pretrained(NAME)(NEW, return_tensors="pt").input_ids
-    except OSError as failure:
-        pytest.skip(f"{NAME} cannot be loaded: {failure}")
+    model, tokenizer = pretrained(NAME, torch.bfloat16, n_layer=LAYERS)
     # A row's first token has the outliers and most of the error, so one row would compare two single roundings.
-    ids = ids[0, :40].view(10, 4)
+    ids = tokenizer(NEW, return_tensors="pt").input_ids[0, :40].view(10, 4)
     model.loss_type = "ForCausalLM"  # Without it, transformers logs a warning between the head and the loss.
     stream = model.transformer(ids, output_hidden_states=True).hidden_states[-2].abs()
     assert stream.max() > 1000 * stream.median()

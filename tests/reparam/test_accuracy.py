@@ -3,9 +3,8 @@
 import copy
 import statistics
 
-import pytest
 import torch
-from support import Accumulating, Traced, error, llama_counts, step
+from support import Accumulating, Rewritten, error, llama_counts, pretrained, step
 from torch.utils._python_dispatch import _disable_current_modes
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
@@ -29,20 +28,10 @@ PREDICTABLE = (
 LENGTH = 48
 
 
-@pytest.fixture(scope="module")
-def pretrained():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    try:
-        return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16), AutoTokenizer.from_pretrained(NAME)
-    except OSError as failure:
-        pytest.skip(f"{NAME} cannot be loaded: {failure}")
-
-
-def test_the_median_gradient_is_as_exact_as_eagers(pretrained):
+def test_the_median_gradient_is_as_exact_as_eagers():
     """On one predictable text a few tokens decide, and the ratio swings from 0.5 to 1.3. So a batch holds many."""
-    model, tokenizer = pretrained
-    wide, backend = copy.deepcopy(model).float(), Traced(disable="mask")
+    model, tokenizer = pretrained(NAME, torch.bfloat16)
+    wide, backend = copy.deepcopy(model).float(), Rewritten(disable="mask")
     compiled = torch.compile(model, backend=backend, fullgraph=True)
 
     def fused(**arguments):

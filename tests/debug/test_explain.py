@@ -35,7 +35,7 @@ def test_counts_and_estimates_a_model_too_large_to_hold(command, configured):
     assert set(map(tuple, by_kind(result, "kernels").values())) == {("cute",)}
     # Columns of bf16 that each kernel of a layer reads and writes. Tables and row statistics are within the tolerance.
     unfused = (3 * d + 3 * d) + 4 * d + 2 * d + 4 * d + (2 * d + 2 * f) + 3 * f + (f + d) + 4 * d
-    fused = (d + 3 * d) + 4 * d + (d + 3 * f) + (f + 3 * d)
+    fused = (d + 3 * d) + 4 * d + (d + 2 * f) + (f + 3 * d)
     # Beside the layers are the first norm and the head. Unfused, the last sum is only normalised, and never written.
     assert result["estimate"] == {
         "forward_traffic_before": pytest.approx(2 * rows * (2 * d + layers * unfused - d + d + 2 * v), rel=1e-3),
@@ -121,5 +121,5 @@ def test_a_norm_before_a_sum_is_charged_one_pass(command, configured):
     sizes = {"hidden_size": d, "intermediate_size": f, "vocab_size": v, "num_hidden_layers": 1, "head_dim": 32}
     heads = {"num_attention_heads": 128, "num_key_value_heads": 128, "attn_logit_softcapping": None}
     result = explained(command, configured(model_type="gemma2", **sizes, **heads), *SIZES, "--gpu", "H100")
-    layer = (d + 3 * d) + 2 * d + 4 * d + (d + 3 * f) + (f + d) + 4 * d
+    layer = (d + 3 * d) + 2 * d + 4 * d + (d + 2 * f) + (f + d) + 4 * d
     assert result["estimate"]["forward_traffic_after"] == pytest.approx(2 * rows * (2 * d + layer + d + v), rel=5e-3)

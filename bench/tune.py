@@ -3,11 +3,13 @@
 python -m bench.tune
 
 The settings of one tile's epilogue hardly differ in energy, so they are compared on a rested card, whose clock is
-steady. Different tiles do, so each one's best setting is then timed under sustained load.
+steady. Different tiles do, so each one's best setting is also timed under sustained load, which is far noisier. The
+table takes the geometric mean of the two.
 """
 
 import argparse
 import json
+import math
 import multiprocessing
 import random
 import statistics
@@ -40,6 +42,7 @@ _SMALL_ROWS = 4096
 _SLOTS = ((32, 2, 2), (32, 2, 1), (32, 1, 1), (32, 3, 1), (64, 2, 1), (64, 1, 1), (16, 2, 2))
 """A step's columns, and the slots for loads and for stores."""
 _RESTED_ROUNDS = 7
+_TIE = 1.003
 _CYCLES_PER_MICROSECOND = 2000
 _LAUNCH_MICROSECONDS = 500
 """The host has queued a call before a rest of this length ends."""
@@ -76,6 +79,7 @@ def _compile(layout: Layout) -> None:
 def measure(name: str, shape: programs.Shape, rounds: int) -> dict[str, Any]:
     program, operands = programs.problem(name, shape, "cuda")
     calls: dict[Tiling, Call] = {}
+    rested: dict[Tiling, float] = {}
     first = None
     for tilings in candidates(program, shape.tokens):
         kernels = {tiling: Kernel(program, Layout(program, tiling).plan()) for tiling in tilings}
@@ -86,15 +90,16 @@ def measure(name: str, shape: programs.Shape, rounds: int) -> dict[str, Any]:
                 raise SystemExit(f"{name} at {shape}: {tiling} disagrees with the first tiling")
         best = tilings[0]
         if len(tilings) > 1:
-            times = _medians(_rested({tiling: partial(kernel, operands) for tiling, kernel in kernels.items()}))
-            print(" ", *(f"{tuple(tiling)}: {time}" for tiling, time in times.items()), sep="\n  ")
-            best = next(iter(times))
+            rested |= _medians(_rested({tiling: partial(kernel, operands) for tiling, kernel in kernels.items()}))
+            best = _best_setting({tiling: rested[tiling] for tiling in tilings})
         calls[best] = partial(kernels[best], operands)
+    sustained = _medians(interleaved(calls, rounds))
+    times = {tiling: math.sqrt(time * rested.get(tiling, time)) for tiling, time in sustained.items()}
     return {
         "name": name,
         "gpu": torch.cuda.get_device_name(),
         **defaults.Work.of(program, shape.tokens)._asdict(),
-        "microseconds": [[time, *tiling] for tiling, time in _medians(interleaved(calls, rounds)).items()],
+        "microseconds": sorted([round(time, 1), *tiling] for tiling, time in times.items()),
     }
 
 
@@ -114,9 +119,13 @@ def _rested(calls: dict[Tiling, Call]) -> dict[Tiling, list[float]]:
 
 
 def _medians(times: dict[Tiling, list[float]]) -> dict[Tiling, float]:
-    """The fastest first."""
-    medians = ((tiling, round(statistics.median(each), 1)) for tiling, each in times.items())
-    return dict(sorted(medians, key=lambda item: item[1]))
+    return {tiling: statistics.median(each) for tiling, each in times.items()}
+
+
+def _best_setting(times: dict[Tiling, float]) -> Tiling:
+    """Among those that tie, the one that makes the fewest requests of memory."""
+    tied = (tiling for tiling, time in times.items() if time <= _TIE * min(times.values()))
+    return min(tied, key=lambda tiling: (tiling.prefetch, -tiling.step, times[tiling]))
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ def interleaved(calls: dict[Name, Call], rounds: int) -> dict[Name, list[float]]
         once = _milliseconds(call)
         repeats[name] = [max(1, round(length / once)) for length in lengths]
     events: dict[Name, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
-    shuffler = random.Random(0)
+    shuffler = random.Random()  # The clock swings slowly after the load begins, so a fixed order would favour a place.
     first = next(iter(calls))
     _burst(calls[first], 3 * repeats[first][0])  # the card has been idle
     for _ in range(rounds):

@@ -87,7 +87,10 @@ def _activations(step: Step) -> int:
 
 
 def _recomputed(steps: Iterable[Step], owners: dict[Step, Record]) -> int:
-    """A weight's gradient needs its GEMM's input. A region that makes that input makes it again, and saves no copy."""
+    """A weight's gradient needs its GEMM's input. A region that makes that input makes it again, and saves no copy.
+
+    A `Gating` does keep that input, but drops a matrix of the same size.
+    """
     trained = [
         x for x in steps if x.is_gemm and x.requires_grad and any(w.is_weight and w.requires_grad for w in x.inputs)
     ]

@@ -54,7 +54,7 @@ def _kernel(name: str, program: Program, operands: list[Tensor]) -> tuple[Callab
             options = {"activation": "swiglu", "store_preact": name == "swiglu"}
             return returning(1, quack.gemm_norm_act, a, b, *having("row"), **options), 0
         case "swiglu_backward":
-            y, gate = (tile.float() for tile in having("tile"))
+            gate, y = (tile.float() for tile in having("tile"))
             up = (y / torch.nn.functional.silu(gate)).nan_to_num()
             saved = torch.stack([gate, up], 2).flatten(1).to(a.dtype)
             both = returning(0, quack.gemm_dact, a, b, saved, "swiglu", colvec_reduce=True)

@@ -9,9 +9,14 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.utils import run_and_get_code
 
-from coda_inductor.lowering.peepholes.scatters import compact
+from coda_inductor.lowering.peepholes import scatters
 
 HEIGHT = 64
+
+
+@pytest.fixture(autouse=True)
+def small_tables_count(monkeypatch):
+    monkeypatch.setattr(scatters, "SMALLEST", HEIGHT * 8)
 
 
 def gradient(function, ids, dtype=torch.bfloat16, dynamic=False):
@@ -19,7 +24,7 @@ def gradient(function, ids, dtype=torch.bfloat16, dynamic=False):
     heights = []
 
     def compiler(module, _):
-        compact(module.graph)
+        scatters.compact(module.graph)
         module.graph.lint()
         module.recompile()
         puts = module.graph.find_nodes(op="call_function", target=torch.ops.aten.index_put.default)
@@ -66,9 +71,11 @@ def test_two_lookups_in_one_table():
     assert gradient(lambda table, ids: untied(table, ids) + untied(table, 6 - ids), repeating(3, 7)) == [21, 21]
 
 
-def test_what_would_gain_nothing_is_left():
+def test_what_would_gain_nothing_is_left(monkeypatch):
     assert gradient(untied, repeating(3, 11)) == [HEIGHT]
     assert gradient(untied, repeating(3, 7), torch.float32) == [HEIGHT]
+    monkeypatch.setattr(scatters, "SMALLEST", HEIGHT * 8 + 1)
+    assert gradient(untied, repeating(3, 7)) == [HEIGHT]
 
 
 @pytest.mark.gpu

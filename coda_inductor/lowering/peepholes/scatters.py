@@ -17,6 +17,8 @@ aten, prims = torch.ops.aten, torch.ops.prims
 _CONVERT = prims.convert_element_type.default
 _TALLER = 2
 """A table that is not this many times as tall as the scattered rows costs less as it is."""
+SMALLEST = 2**26
+"""A table of fewer elements saves the GPU less time than the four more launches cost the host."""
 
 
 def compact(graph: Graph) -> None:
@@ -34,7 +36,8 @@ def _scatters_few_rows(node: Any) -> bool:
         return False
     count, height = private.number_hint(index.numel()), private.number_hint(table.shape[0])
     whole = rows.dim() == index.dim() + 1 and index.dim() > 0 and index.device == table.device
-    return whole and bool(count and height) and height >= _TALLER * count
+    large = (private.number_hint(table.numel()) or 0) >= SMALLEST
+    return whole and large and bool(count and height) and height >= _TALLER * count
 
 
 def _rewrite(graph: Graph, scatter: Any) -> None:

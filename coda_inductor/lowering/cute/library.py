@@ -51,11 +51,11 @@ def _imported() -> Library:
 def _fingerprint() -> str:
     """Installing or removing any package changes the time of the folder that holds PyTorch."""
     spec = importlib.util.find_spec("cutlass")
-    paths = [os.path.dirname(torch.__path__[0]), tvm_ffi.__file__, *Path(__file__).parent.glob("*.py")]
+    paths = [os.path.dirname(torch.__path__[0]), tvm_ffi.__file__, *map(str, Path(__file__).parent.glob("*.py"))]
     for root in (spec and spec.submodule_search_locations) or ():
         for folder, _, names in os.walk(root):
             paths += [os.path.join(folder, name) for name in names if not name.endswith(".pyc")]
-    stamps = sorted((str(path), (found := os.stat(path)).st_size, found.st_mtime_ns) for path in paths)
+    stamps = sorted((path, (found := os.stat(path)).st_size, found.st_mtime_ns) for path in paths)
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
     return hashlib.sha256(repr((spec and spec.origin, stamps, settings, _driver())).encode()).hexdigest()[:40]
 

@@ -10,13 +10,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from coda_inductor import torch_private as private
-from coda_inductor.attention import calls, codes, limits, origin
+from coda_inductor.attention import calls, codes, constants, limits, origin
 from coda_inductor.attention.calls import Call
-from coda_inductor.attention.inserted import as_rows, attend, attend_one_query, attend_unmasked, classify
+from coda_inductor.attention.inserted import attend, attend_one_query, attend_unmasked, classify
 from coda_inductor.attention.ops import PARTS
 from coda_inductor.attention.repeats import Heads
 from coda_inductor.attention.scopes import Scope, walk
-from coda_inductor.attention.structure import Route, recover, spans
+from coda_inductor.attention.structure import Route
 from coda_inductor.findings import Declined, Fused, Refusal
 from coda_inductor.graphs import example, source
 from coda_inductor.patterns.values import equal, same_shape
@@ -112,10 +112,7 @@ def _mask_of(scope: Scope, call: Call, inner: Node, masks: list[_Mask]) -> _Mask
     recipe = None if written else origin.recipe(node)
     route = None
     if recipe is not None and not recipe.sizes and all(isinstance(size, int) for size in (queries, call.keys)):
-        with private.real_tensors():
-            found = spans(as_rows(recipe.evaluate())).cpu()
-            header = recover(found, found.shape[1], queries, call.keys).header
-        route = None if header.padded else header.route
+        route = constants.route(recipe, queries, call.keys)
     masks.append(_Mask(home, node, reader, (batch, queries), written, recipe, route))
     return masks[-1]
 

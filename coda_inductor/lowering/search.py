@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from coda_inductor import files
 from coda_inductor import torch_private as private
 from coda_inductor.epilogue.program import Program
-from coda_inductor.lowering import files, timing
+from coda_inductor.lowering import timing
 from coda_inductor.lowering.op import Kernel, finish
 from coda_inductor.lowering.plan import Plan
 

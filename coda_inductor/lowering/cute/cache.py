@@ -14,9 +14,9 @@ from pathlib import Path
 
 import tvm_ffi
 
+from coda_inductor import files
 from coda_inductor.epilogue import program as program_module
 from coda_inductor.epilogue.program import Program
-from coda_inductor.lowering import files
 from coda_inductor.lowering.cute import library
 from coda_inductor.lowering.cute.tiling import Layout, Tiling
 from coda_inductor.lowering.plan import Binary

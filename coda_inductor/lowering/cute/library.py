@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 import tvm_ffi
 
-from coda_inductor.lowering import files
+from coda_inductor import files
 
 
 class Library(NamedTuple):

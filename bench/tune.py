@@ -136,6 +136,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=defaults.TABLE)
     parser.add_argument("--compile-only", action="store_true", help="fill the kernel cache, which needs no GPU")
     arguments = parser.parse_args()
+    if not (arguments.compile_only or torch.cuda.device_count()):  # Counting leaves CUDA fit to be forked.
+        parser.exit(1, "bench.tune needs a Hopper GPU, or --compile-only\n")
     compile_all(arguments.shapes, arguments.programs)
     if arguments.compile_only:
         return

@@ -13,6 +13,8 @@ from coda_inductor.epilogue.program import Formula
 
 _ZERO, _SHRINK = 2.0**-50, 2.0**-88
 """A gate below the first counts as zero. `up` times the second is below the first, and in bf16's range, for 2^±38."""
+_FP64_POWER = 8
+"""fp64's exponent reaches this many times as far."""
 
 
 class Gating(NamedTuple):
@@ -43,25 +45,32 @@ class Gating(NamedTuple):
     def forward(self, zs: Sequence[Expr]) -> tuple[Expr, Expr]:
         """`y`, and what to save beside it. The gate is rounded as the backward will read it, and `up` never is."""
         gate, up = zs[self.gate].round(self.dtype), zs[1 - self.gate]
-        return gate * call("sigmoid", self._p(gate)) * up, call("where", _is_zero(gate), up * _SHRINK, gate)
+        return gate * call("sigmoid", self._p(gate)) * up, call("where", self._is_zero(gate), up * self._shrink, gate)
 
     def backward(self, dy: Expr, y: Expr, saved: Expr) -> list[tuple[Expr, Expr]]:
         """For each argument ``z``: ``dz``, and ``z * dz``."""
-        zero = _is_zero(saved)
+        zero = self._is_zero(saved)
         gate = call("where", zero, 0.0, saved)
         p = self._p(gate)
         curve, share = call("sigmoid", p), dy * y
         (through_curve,) = derive(p, share - share * curve, [gate])
-        d_gate = call("where", zero, dy * curve * (saved * (1 / _SHRINK)), share / saved + through_curve)
+        d_gate = call("where", zero, dy * curve * (saved * (1 / self._shrink)), share / saved + through_curve)
         pairs = [(d_gate, gate * d_gate), (dy * curve * gate, share)]
         return pairs[::-1] if self.gate else pairs
 
     def _p(self, gate: Expr) -> Expr:
         return apply(self.p, [gate, gate])
 
+    def _is_zero(self, value: Expr) -> Expr:
+        return call("lt", call("abs", value), _ZERO**self._power)
 
-def _is_zero(value: Expr) -> Expr:
-    return call("lt", call("abs", value), _ZERO)
+    @property
+    def _shrink(self) -> float:
+        return _SHRINK**self._power
+
+    @property
+    def _power(self) -> int:
+        return _FP64_POWER if self.dtype == torch.float64 else 1
 
 
 def _factors(value: Expr) -> list[Expr]:

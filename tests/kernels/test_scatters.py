@@ -87,3 +87,10 @@ def test_inductor_adds_into_the_heads_gradient_in_place():
     found, (*_, backward) = run_and_get_code(lambda: step(model, call=compiled, **inputs))
     assert_same(found, step(model, **inputs), 2e-5)
     assert backward.count("((9000, 32), (32, 1), torch.float32)") == 1
+
+
+def test_a_narrow_lookup_does_not_round_a_wide_addend():
+    def function(table, ids):
+        return torch.cat([table.bfloat16()[ids].float() * 0, table * 2])
+
+    assert gradient(function, torch.arange(21), torch.float32) == [21]

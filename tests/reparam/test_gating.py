@@ -50,7 +50,7 @@ def test_gradients_are_exact_at_zeros_too(name):
     assert stores(backend) == ([2, 2] if name in SAVING else [3, 3])
 
 
-@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+@pytest.mark.parametrize("scale", [1e-9, 1, 1e9])
 def test_bf16_keeps_up_beside_a_zero_gate_and_pruned_neurons_stay_pruned(scale):
     (model, h), backend = mlp(SAVING["swiglu"], torch.bfloat16), Traced()
     model.second.data *= scale
@@ -61,6 +61,14 @@ def test_bf16_keeps_up_beside_a_zero_gate_and_pruned_neurons_stay_pruned(scale):
     for name in ("d first", "d second", "d down"):
         assert torch.equal(found[name] == 0, expected[name] == 0), name
     assert (found["d first"][:4] - expected["d first"][:4]).norm() < 0.02 * expected["d first"][:4].norm()
+
+
+@pytest.mark.parametrize(("gate", "up"), [(0.0, 3e11), (1e-16, 1e16), (1e-16, 1.0)])
+def test_fp64_takes_a_tiny_gate_beside_a_huge_up(gate, up):
+    model, h = mlp(SAVING["swiglu"])
+    model.first.data *= gate
+    model.second.data *= up
+    assert stores(check(model, h)) == [2, 2]
 
 
 def test_a_gate_far_below_zero_gives_no_nan():

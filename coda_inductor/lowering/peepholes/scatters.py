@@ -46,11 +46,13 @@ def _rewrite(graph: Graph, scatter: Any) -> None:
     replaced = [scatter]
     if rounded := _only_user(scatter, _CONVERT):
         replaced.append(rounded)
-    if addend := _addend(replaced[-1]):
+    wide = value(scatter).dtype
+    exact = torch.promote_types(value(replaced[-1]).dtype, wide) == wide  # The addend's rows pass through `wide`.
+    if addend := _addend(replaced[-1]) if exact else None:
         replaced += replaced[-1].users
     if (last := replaced[-1]) is scatter:
         return
-    wide, result = value(scatter).dtype, value(last)
+    result = value(last)
 
     def call(target: Any, *args: Any, **kwargs: Any) -> Node:
         with result.fake_mode:

@@ -13,6 +13,8 @@ from coda_inductor.epilogue.program import Formula
 
 _ZERO, _SHRINK = 2.0**-50, 2.0**-88
 """A gate below the first counts as zero. `up` times the second is below the first, and in bf16's range, for 2^±38."""
+_GUARDED_SHRINK = (2.0**91, 2.0**-90, 2.0**-89)
+"""The same in steps, the first of which makes infinity of an `up` that would otherwise pass for a gate."""
 _FP64_POWER = 8
 """fp64's exponent reaches this many times as far."""
 
@@ -45,7 +47,10 @@ class Gating(NamedTuple):
     def forward(self, zs: Sequence[Expr]) -> tuple[Expr, Expr]:
         """`y`, and what to save beside it. The gate is rounded as the backward will read it, and `up` never is."""
         gate, up = zs[self.gate].round(self.dtype), zs[1 - self.gate]
-        return gate * call("sigmoid", self._p(gate)) * up, call("where", self._is_zero(gate), up * self._shrink, gate)
+        shrunk = up
+        for factor in _GUARDED_SHRINK:
+            shrunk = shrunk * factor**self._power
+        return gate * call("sigmoid", self._p(gate)) * up, call("where", self._is_zero(gate), shrunk, gate)
 
     def backward(self, dy: Expr, y: Expr, saved: Expr) -> list[tuple[Expr, Expr]]:
         """For each argument ``z``: ``dz``, and ``z * dz``."""
@@ -54,7 +59,7 @@ class Gating(NamedTuple):
         p = self._p(gate)
         curve, share = call("sigmoid", p), dy * y
         (through_curve,) = derive(p, share - share * curve, [gate])
-        d_gate = call("where", zero, dy * curve * (saved * (1 / self._shrink)), share / saved + through_curve)
+        d_gate = call("where", zero, dy * curve * (saved * _SHRINK**-self._power), share / saved + through_curve)
         pairs = [(d_gate, gate * d_gate), (dy * curve * gate, share)]
         return pairs[::-1] if self.gate else pairs
 
@@ -63,10 +68,6 @@ class Gating(NamedTuple):
 
     def _is_zero(self, value: Expr) -> Expr:
         return call("lt", call("abs", value), _ZERO**self._power)
-
-    @property
-    def _shrink(self) -> float:
-        return _SHRINK**self._power
 
     @property
     def _power(self) -> int:

@@ -71,6 +71,25 @@ def test_fp64_takes_a_tiny_gate_beside_a_huge_up(gate, up):
     assert stores(check(model, h)) == [2, 2]
 
 
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+@pytest.mark.parametrize("exponent", [-37, 36, 37, 38, 60])
+def test_an_up_too_large_to_keep_shows_in_the_gradients(exponent, kernels):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    gate = torch.zeros(16, 16, dtype=torch.bfloat16, device=device, requires_grad=True)
+    eye = torch.eye(16, dtype=torch.bfloat16, device=device)
+
+    def block(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+    backend, up = Traced(kernels=kernels), torch.full_like(eye, 2.0**exponent).requires_grad_()
+    d_gate, d_up = torch.autograd.grad(torch.compile(block, backend=backend)(eye, gate, up, eye + 0).sum(), (gate, up))
+    assert backend.fused == {"gated": 1}
+    if exponent < 37:
+        assert (d_gate == 2.0**exponent / 2).all() and not d_up.any()
+    else:
+        assert not d_up.isfinite().any()
+
+
 def test_a_gate_far_below_zero_gives_no_nan():
     model, h = mlp(SAVING["swiglu"], torch.float32)
     model.first.data *= 200

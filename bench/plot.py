@@ -40,15 +40,20 @@ def steps(axes: Axes, results: Results) -> None:
 
 
 def sweep(axes: Axes, results: Results) -> None:
-    """For each width, `tuned`'s time over coda's."""
-    lines: dict[int, dict[int, float]] = {}
+    """For each width, `tuned`'s time over coda's: of the step, and if it was profiled, of its kernels."""
+    lines: dict[int, dict[int, list[dict[str, Any]]]] = {}
     for name in (name for name in SWEEP if name in results):
         width, tokens = map(int, name.split("@"))
-        lines.setdefault(width, {})[tokens] = results[name]["tuned"]["median_ms"] / results[name]["coda"]["median_ms"]
-    for width, ratios in lines.items():
-        axes.semilogx(list(ratios), list(ratios.values()), marker="o", base=2, label=f"width {width}")
+        lines.setdefault(width, {})[tokens] = [results[name][label] for label in ("tuned", "coda")]
+    for width, pairs in lines.items():
+        ratios = [tuned["median_ms"] / coda["median_ms"] for tuned, coda in pairs.values()]
+        (line,) = axes.semilogx(list(pairs), ratios, marker="o", base=2, label=f"width {width}")
+        busy = [[sum(kernel["ms"] for kernel in row.get("kernels", ())) for row in pair] for pair in pairs.values()]
+        if all(map(all, busy)):
+            axes.plot(list(pairs), [tuned / coda for tuned, coda in busy], ":", color=line.get_color())
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="tokens in a training step", ylabel="times as fast as tuned Inductor", title="The epilogues alone")
+    axes.set(xlabel="tokens in a training step", ylabel="times as fast as tuned Inductor")
+    axes.set_title("One or two layers (dotted: the GPU's time alone)")
     axes.legend(frameon=False)
 
 

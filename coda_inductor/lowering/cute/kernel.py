@@ -161,6 +161,7 @@ def _take_turns(context: Context) -> None:
     with dsl.when((context.turns & 1) == me):  # Every turn that is handed over is taken, before anyone leaves.
         wait(_MULTIPLY_TURN)
         wait(_EPILOGUE_TURN)
+    # Unless they leave together, compute-sanitizer sometimes reports a race between the last two tiles.
     cute.arch.barrier(barrier_id=_LEAVING, number_of_threads=256)
 
 

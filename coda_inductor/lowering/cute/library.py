@@ -11,6 +11,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import platform
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +45,7 @@ def _imported() -> Library:
     import cutlass
 
     importlib.import_module("coda_inductor.lowering.cute.kernel")
-    version = f"{cutlass.__version__} {cutlass.CUDA_VERSION} {tvm_ffi.__version__}"
+    version = f"{cutlass.__version__} {cutlass.CUDA_VERSION} {tvm_ffi.__version__} {platform.machine()}"
     return Library(version, cutlass.cute.runtime.find_runtime_libraries(enable_tvm_ffi=True))
 
 

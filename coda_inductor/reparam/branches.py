@@ -26,7 +26,8 @@ from coda_inductor.epilogue.program import Formula, Pairing
 from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam.differentiable import Gradients
 from coda_inductor.reparam.linear import Slope, total
-from coda_inductor.reparam.operands import Extra, Linear, Norm, Preparation, uniform
+from coda_inductor.reparam.operands import Extra, Linear, Norm, uniform
+from coda_inductor.reparam.preparation import Preparation
 from coda_inductor.reparam.result_norm import Measured
 
 Shares = list[tuple[Tensor, Result]]

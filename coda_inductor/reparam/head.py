@@ -24,12 +24,14 @@ from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam import norm as norms
 from coda_inductor.reparam import tree
 from coda_inductor.reparam.differentiable import Forward, Gradients, differentiate
-from coda_inductor.reparam.formulas import Scaling, as_scaling, evaluate
+from coda_inductor.reparam.formulas import evaluate
 from coda_inductor.reparam.launch import Results, launch
 from coda_inductor.reparam.linear import Backward, Slope, accumulate, project, reread, total, weight_gradient
-from coda_inductor.reparam.operands import Input, Layout, Linear, Preparation, Returned, precise
+from coda_inductor.reparam.operands import Input, Layout, Linear, Returned, precise
 from coda_inductor.reparam.ops import after, matmul_into
+from coda_inductor.reparam.preparation import Preparation
 from coda_inductor.reparam.readers import Readers, Statistics
+from coda_inductor.reparam.scaling import Scaling, as_scaling
 from coda_inductor.reparam.slices import chunks
 
 

@@ -24,7 +24,8 @@ from coda_inductor.reparam.linear import (
     weight_gradient,
     with_lows,
 )
-from coda_inductor.reparam.operands import Input, Layout, Linear, Preparation, Returned
+from coda_inductor.reparam.operands import Input, Layout, Linear, Returned
+from coda_inductor.reparam.preparation import Preparation
 from coda_inductor.reparam.projection import evaluate
 from coda_inductor.reparam.residual import Join
 

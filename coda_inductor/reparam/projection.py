@@ -15,7 +15,8 @@ from coda_inductor.reparam.branches import Branch, NormedRope, Rope, Shares
 from coda_inductor.reparam.differentiable import Forward, Gradients, differentiate
 from coda_inductor.reparam.launch import Results, launch
 from coda_inductor.reparam.linear import Backward, Slope, lows, project, reread, with_lows
-from coda_inductor.reparam.operands import Input, Layout, Preparation, Returned
+from coda_inductor.reparam.operands import Input, Layout, Returned
+from coda_inductor.reparam.preparation import Preparation
 from coda_inductor.reparam.result_norm import Measured
 
 

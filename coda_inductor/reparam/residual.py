@@ -21,12 +21,12 @@ from coda_inductor.reparam.operands import (
     Linear,
     Norm,
     Number,
-    Preparation,
     Returned,
     is_constant,
     precise,
     uniform,
 )
+from coda_inductor.reparam.preparation import Preparation
 from coda_inductor.reparam.result_norm import Measured
 
 

@@ -21,7 +21,8 @@ from coda_inductor.reparam import tree
 from coda_inductor.reparam.formulas import evaluate
 from coda_inductor.reparam.head import Head
 from coda_inductor.reparam.linear import plain
-from coda_inductor.reparam.operands import Input, Linear, Preparation
+from coda_inductor.reparam.operands import Input, Linear
+from coda_inductor.reparam.preparation import Preparation
 from coda_inductor.reparam.sites import Site
 from coda_inductor.reparam.splice import inside, reads_only_size
 

@@ -17,6 +17,11 @@ def directory() -> Path:
     return Path(torch_private.cache_directory(), "coda")
 
 
+def path(facts: object, suffix: str) -> Path:
+    """The file for whatever follows from `facts`, whose `repr` must be the same in every process."""
+    return directory() / (hashlib.sha256(repr(facts).encode()).hexdigest()[:40] + suffix)
+
+
 def write(file: Path, content: bytes) -> None:
     """In one step, if at all. A digest follows the content, which the loader of shared libraries passes over."""
     try:

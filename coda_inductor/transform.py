@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from coda_inductor.attention import rewrite as attention
 from coda_inductor.findings import Declined, Fused
-from coda_inductor.graphs import example
+from coda_inductor.graphs import describe, example
 from coda_inductor.lowering.choice import Target
 from coda_inductor.lowering.run import Launch
 from coda_inductor.options import Options
@@ -120,7 +120,7 @@ def _bodies(
     for node in module.graph.find_nodes(op="get_attr"):
         body = getattr(module, node.target, None)
         if isinstance(body, GraphModule) and body not in seen:
-            users = (getattr(user.target, "__name__", str(user.target)) for user in node.users)
+            users = map(describe, node.users)
             yield from _bodies(body, f"{path}.{node.target}".lstrip("."), (*callers, *users), seen)
     yield path, module, callers
 

@@ -16,8 +16,7 @@ _SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).pa
 
 def route(recipe: Recipe, queries: int, keys: int) -> Route | None:
     """None if padded queries need a call of their own."""
-    facts = (recipe.fingerprint(), queries, keys, _SOURCES, torch.__version__)
-    file = files.directory() / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:40]}.route"
+    file = files.path((recipe.fingerprint(), queries, keys, _SOURCES, torch.__version__), ".route")
     if not (name := files.read(file).decode()):
         with private.real_tensors():
             found = spans(as_rows(recipe.evaluate())).cpu()

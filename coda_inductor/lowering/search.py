@@ -1,11 +1,9 @@
 """Under ``mode="max-autotune"``: times a few plans for a program on scratch buffers, and keeps the fastest on disk."""
 
 import functools
-import hashlib
 import logging
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -30,7 +28,7 @@ def fastest(program: Program, rows: int, plans: tuple[Plan, ...]) -> Plan:
     """The first of `plans` is the default. The current GPU must be of the kind that they are for."""
     bucket = 1 << (rows - 1).bit_length()
     facts = (program.dumps(), bucket, sorted(plan.dumps() for plan in plans), torch.cuda.get_device_name())
-    file = Path(files.directory(), f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:40]}.plan")
+    file = files.path(facts, ".plan")
     if kept := files.read(file):
         return Plan.loads(kept.decode())
     try:

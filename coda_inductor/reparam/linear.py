@@ -44,9 +44,7 @@ def project(source: Input, linears: Sequence[Linear]) -> list[Expr]:
 
 def lows(source: Input, layers: Any) -> tuple[Tensor, ...]:
     """The `low` of each adapter in `layers` that has a `down`, from one GEMM. `source` has its hints."""
-    adapters: list[Adapter] = []
-    tree.replace(layers, Adapter, adapters.append)
-    downs = [adapter.down for adapter in adapters if adapter.down is not None]
+    downs = [adapter.down for adapter in tree.find(layers, Adapter) if adapter.down is not None]
     if not downs:
         return ()
     assert source.hints is not None
@@ -108,8 +106,7 @@ def small_gradients(gradients: Gradients, linear: Linear, dz: Tensor, d_bias: Te
 
 def reread(source: Input, gradients: Gradients, layers: Any) -> Tensor | None:
     """The input, if the backward of the linear layers in `layers` reads it."""
-    weights: list[Tensor] = []
-    tree.replace(layers, Linear, lambda linear: weights.append(linear.weight))
+    weights = [linear.weight for linear in tree.find(layers, Linear)]
     return source.x if gradients.wants(source.norm and (source.x, source.norm), *weights) else None
 
 

@@ -80,8 +80,7 @@ def _linked(exported: Path) -> bytes:
 
 
 def path(layout: Layout) -> Path:
-    key = hashlib.sha256(f"{_toolchain()} {layout.program.dumps()} {layout.tiling}".encode()).hexdigest()
-    return files.directory() / f"{key[:40]}.so"
+    return files.path((_toolchain(), layout.program.dumps(), layout.tiling), ".so")
 
 
 @functools.cache

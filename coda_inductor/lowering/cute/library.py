@@ -7,7 +7,6 @@ So what an import revealed is kept beside the kernels, for as long as the instal
 import contextlib
 import ctypes
 import functools
-import hashlib
 import importlib.util
 import json
 import os
@@ -30,7 +29,7 @@ class Library(NamedTuple):
 @functools.cache
 def load() -> Library:
     """Raises whatever a missing or broken installation raises."""
-    note = files.directory() / f"{_fingerprint()}.json"
+    note = files.path(_installation(), ".json")
     if kept := files.read(note):
         library = Library(*json.loads(kept))
     else:
@@ -49,7 +48,7 @@ def _imported() -> Library:
     return Library(version, cutlass.cute.runtime.find_runtime_libraries(enable_tvm_ffi=True))
 
 
-def _fingerprint() -> str:
+def _installation() -> tuple[object, ...]:
     """Installing or removing any package changes the time of the folder that holds PyTorch."""
     spec = importlib.util.find_spec("cutlass")
     paths = [os.path.dirname(torch.__path__[0]), tvm_ffi.__file__, *map(str, Path(__file__).parent.glob("*.py"))]
@@ -58,7 +57,7 @@ def _fingerprint() -> str:
             paths += [os.path.join(folder, name) for name in names if not name.endswith(".pyc")]
     stamps = sorted((path, (found := os.stat(path)).st_size, found.st_mtime_ns) for path in paths)
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
-    return hashlib.sha256(repr((spec and spec.origin, stamps, settings, _driver())).encode()).hexdigest()[:40]
+    return spec and spec.origin, stamps, settings, _driver()
 
 
 def _driver() -> int:

@@ -21,6 +21,7 @@ GEMMS = [
     "rope-64",
     "head-norm-128",
     "gated-ragged",
+    "gating",
     "gating-backward",
     "activation",
     "head",

@@ -78,9 +78,9 @@ def test_what_would_gain_nothing_is_left(monkeypatch):
     assert gradient(untied, repeating(3, 7)) == [HEIGHT]
 
 
-@pytest.mark.gpu
-def test_inductor_adds_into_the_heads_gradient_in_place():
-    model = tiny_llama(num_hidden_layers=0, vocab_size=9000, tie_word_embeddings=True).cuda()
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_inductor_adds_into_the_heads_gradient_in_place(device):
+    model = tiny_llama(num_hidden_layers=0, vocab_size=9000, tie_word_embeddings=True).to(device)
     inputs = batch(model, 4, 100)
     inputs["input_ids"] %= 7
     compiled = torch.compile(model, backend="coda", options={"coda.kernels": "reference"})

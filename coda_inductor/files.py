@@ -24,6 +24,8 @@ def path(facts: object, suffix: str) -> Path:
 
 def write(file: Path, content: bytes) -> None:
     """In one step, if at all. A digest follows the content, which the loader of shared libraries passes over."""
+    if _upgraded():
+        return
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
@@ -36,9 +38,27 @@ def write(file: Path, content: bytes) -> None:
 
 def read(file: Path) -> bytes:
     """Empty if the file is missing or damaged."""
+    if _upgraded():
+        return b""
     try:
         whole = file.read_bytes()
     except OSError:
         return b""
     content, digest = whole[:-_DIGEST_BYTES], whole[-_DIGEST_BYTES:]
     return content if hashlib.sha256(content).digest() == digest else b""
+
+
+def _upgraded() -> bool:
+    """Some modules are imported late, so after an upgrade this process may mix two releases, which no key describes."""
+    return any(_stamp(source) != stamp for source, stamp in _SOURCES.items())
+
+
+def _stamp(source: Path) -> tuple[int, int] | None:
+    try:
+        found = source.stat()
+    except OSError:
+        return None
+    return found.st_size, found.st_mtime_ns
+
+
+_SOURCES = {source: _stamp(source) for source in Path(__file__).parent.rglob("*.py")}

@@ -54,6 +54,23 @@ def test_an_upgrade_never_runs_the_old_backward(run, tmp_path):
     assert run() == [{"scale": 2, "warm": False}]
 
 
+@pytest.mark.parametrize("upgrade", ["late.write_text('')", "late.unlink()"])
+def test_an_upgrade_cuts_a_running_process_off_from_our_files(run, tmp_path, upgrade):
+    """It would compile half of one release and half of the other, and store that for every later process."""
+    script = f"""if True:
+        from pathlib import Path
+        from coda_inductor import files
+        before, after = Path("before"), Path("after")
+        files.write(before, b"kernel")
+        assert files.read(before) == b"kernel"
+        late = Path("coda_inductor/lowering/cute/kernel.py")
+        {upgrade}
+        files.write(after, b"kernel")
+        assert not files.read(before) and not after.exists()
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
 def test_a_cache_that_takes_no_entries_costs_only_time(run, tmp_path):
     (tmp_path / "cache").mkdir()
     for name in (*ENTRIES, "coda"):

@@ -23,18 +23,16 @@ class Call(NamedTuple):
     plan: Plan
 
 
-def _is_short(program: Program, plan: Plan) -> bool:
-    """Whether another kernel's launch would cost much beside this one."""
-    return bool(program.a) and plan.family == "triton" and plan.rows <= FEW_ROWS
-
-
 def short_calls(graph: Graph) -> Iterator[Call]:
-    """Each is read when its turn comes, so it shows the edits made for those before it."""
+    """The GEMMs beside which another kernel's launch would cost much.
+
+    Each is read when its turn comes, so it shows the edits made for those before it.
+    """
     for node in graph.find_nodes(op="call_function", target=LAUNCH):
-        operands, program, plan = node.args
-        call = Call(node, list(operands), Program.loads(program), Plan.loads(plan))
-        if _is_short(call.program, call.plan):
-            yield call
+        operands, program_text, plan_text = node.args
+        plan = Plan.loads(plan_text)
+        if plan.family == "triton" and plan.rows <= FEW_ROWS and (program := Program.loads(program_text)).a:
+            yield Call(node, list(operands), program, plan)
 
 
 def value(node: Any) -> Any:

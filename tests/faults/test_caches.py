@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import coda_inductor
+from coda_inductor import files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Triton and fork")
 
@@ -38,11 +39,20 @@ def test_processes_race_on_a_cold_cache_which_is_then_used_and_damaged(run, tmp_
     assert [result["scale"] for result in racers] == [1, 1, 1] and COLD in racers
     assert run() == [WARM]
 
-    files = [path for name in ENTRIES for path in (tmp_path / "cache" / name).rglob("*") if path.is_file()]
-    assert len(files) >= 3  # the step, its forward and its backward
-    for path in files:
+    entries = [path for name in ENTRIES for path in (tmp_path / "cache" / name).rglob("*") if path.is_file()]
+    assert len(entries) >= 3  # the step, its forward and its backward
+    for path in entries:
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     assert run() == [COLD]
+
+
+def test_a_second_writer_never_disturbs_a_reader_of_our_files(tmp_path):
+    """A process that has a kernel's library mapped would crash if the file were written in place."""
+    files.write(file := tmp_path / "kernel.so", b"first")
+    with file.open("rb") as reader:
+        files.write(file, b"second")
+        assert reader.read().startswith(b"first")
+    assert files.read(file) == b"second" and list(tmp_path.iterdir()) == [file]
 
 
 def test_an_upgrade_never_runs_the_old_backward(run, tmp_path):

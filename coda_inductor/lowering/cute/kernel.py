@@ -14,7 +14,6 @@ from coda_inductor.lowering.cute.tiling import WARP_ROWS, WARPS, Layout
 _THREADS = 3 * 128
 # Named barriers, each the first of a pair: one for each warpgroup.
 _MULTIPLY_TURN, _EPILOGUE_TURN, _WARPGROUP = 1, 3, 5
-_LEAVING = 7
 
 
 def trace(layout: Layout, options: str) -> Any:
@@ -161,8 +160,6 @@ def _take_turns(context: Context) -> None:
     with dsl.when((context.turns & 1) == me):  # Every turn that is handed over is taken, before anyone leaves.
         wait(_MULTIPLY_TURN)
         wait(_EPILOGUE_TURN)
-    # Unless they leave together, compute-sanitizer sometimes reports a race between the last two tiles.
-    cute.arch.barrier(barrier_id=_LEAVING, number_of_threads=256)
 
 
 def _cooperate(context: Context) -> None:

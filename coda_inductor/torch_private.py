@@ -38,6 +38,8 @@ efficient_attention_backward = torch.ops.aten._scaled_dot_product_efficient_atte
 flash_attention = torch.ops.aten._flash_attention_forward.default
 flash_attention_backward = torch.ops.aten._flash_attention_backward.default
 
+masked_index_put = torch.ops.aten._unsafe_masked_index_put_accumulate.default
+
 
 def pins_attention_kernel(target: object) -> bool:
     """Whether a node with this target is Dynamo's trace of entering or leaving `sdpa_kernel`."""

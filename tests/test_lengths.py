@@ -36,8 +36,17 @@ def graphs_for(model, batches, backend, tolerance=None):
     for inputs in batches:
         found = step(model, call=compiled, **inputs)
         if tolerance:
-            assert_same(found, step(model, **inputs), tolerance)
+            assert_same_step(found, step(model, **inputs), inputs["input_ids"].shape[1], tolerance)
     return counters["stats"]["unique_graphs"] - before
+
+
+def assert_same_step(found, expected, length, tolerance):
+    """Of two tokens only the first predicts, and it sees one key. The true gradients of q and k are then zero, and
+    eager's are zero or the rounding of the terms that cancel, by the CPU. So they are held to the size of v's."""
+    q, k, v = (f"d model.layers.0.self_attn.{name}_proj.weight" for name in "qkv")
+    for name in (q, k) if length == 2 else ():
+        assert max(results.pop(name).norm() for results in (found, expected)) <= tolerance * expected[v].norm()
+    assert_same(found, expected, tolerance)
 
 
 def assert_all_fused(backend):

@@ -27,8 +27,8 @@ def gradient(function, ids, dtype=torch.bfloat16, dynamic=False):
         scatters.compact(module.graph)
         module.graph.lint()
         module.recompile()
-        puts = module.graph.find_nodes(op="call_function", target=torch.ops.aten.index_put.default)
-        heights.extend(int(node.meta["val"].shape[0]) for node in puts if node.args[3:] == (True,))
+        sums = (node for node in module.graph.nodes if "index_put" in str(node.target) and len(node.args) == 4)
+        heights.extend(int(node.meta["val"].shape[0]) for node in sums)
         return make_boxed_func(module.forward)
 
     table = torch.randn(HEIGHT, 8).to(dtype).requires_grad_()
@@ -79,7 +79,8 @@ def test_what_would_gain_nothing_is_left(monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_inductor_adds_into_the_heads_gradient_in_place(device):
+def test_inductor_adds_into_the_heads_gradient_in_place(device, caplog):
+    caplog.set_level("INFO", "coda_inductor")
     model = tiny_llama(num_hidden_layers=0, vocab_size=9000, tie_word_embeddings=True).to(device)
     inputs = batch(model, 4, 100)
     inputs["input_ids"] %= 7
@@ -87,6 +88,7 @@ def test_inductor_adds_into_the_heads_gradient_in_place(device):
     found, (*_, backward) = run_and_get_code(lambda: step(model, call=compiled, **inputs))
     assert_same(found, step(model, **inputs), 2e-5)
     assert backward.count("((9000, 32), (32, 1), torch.float32)") == 1
+    assert "'table gradients summed in a small buffer': 1" in caplog.text
 
 
 def test_a_narrow_lookup_does_not_round_a_wide_addend():

@@ -1,14 +1,20 @@
-"""The order of the peepholes."""
+"""The peepholes, in their order."""
+
+import logging
 
 from torch.fx import Graph
 
 from coda_inductor.lowering.peepholes import partials, scatters, slots
-from coda_inductor.lowering.peepholes.launches import short_calls
+
+PEEPHOLES = {
+    "table gradients summed in a small buffer": scatters.compact,
+    "launches that finish a reduction": partials.absorb_all,
+    "launches that store in a slot": slots.absorb_all,
+}
+"""Each edits a graph, and tells in how many places."""
+
+log = logging.getLogger(__name__)
 
 
 def apply(graph: Graph) -> None:
-    scatters.compact(graph)
-    for call in short_calls(graph):
-        partials.absorb(call)
-    if sum(slots.absorb(call) for call in short_calls(graph)):
-        slots.merge_counters(graph)
+    log.info("edits of Inductor's graph: %s", {name: edit(graph) for name, edit in PEEPHOLES.items()})

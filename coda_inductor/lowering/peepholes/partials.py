@@ -9,10 +9,10 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from coda_inductor.epilogue.program import Op, Operand, Part
-from coda_inductor.lowering.peepholes.launches import LAUNCH, Call, pin_strides, value
+from coda_inductor.lowering.peepholes.launches import LAUNCH, Call, pin_strides, short_calls, value
 
 _aten = torch.ops.aten
 _MAPS = {
@@ -27,7 +27,11 @@ _MOST_LOADED = 8192
 """For one tile. More would not stay in registers."""
 
 
-def absorb(call: Call) -> None:
+def absorb_all(graph: Graph) -> int:
+    return sum(map(_absorb, short_calls(graph)))
+
+
+def _absorb(call: Call) -> bool:
     program, rows = call.program, call.plan.rows
     absorbed = {
         i: node
@@ -35,7 +39,7 @@ def absorb(call: Call) -> None:
         if operand.role == "row" and _follows_from_partials(node, rows)
     }
     if not absorbed:
-        return
+        return False
     # The operands are numbered anew, without the absorbed ones and with the partial sums last.
     kept = [i for i in range(len(call.operands)) if i not in absorbed]
     nodes, operands = [call.operands[i] for i in kept], [program.operands[i] for i in kept]
@@ -77,6 +81,7 @@ def absorb(call: Call) -> None:
     program = program._replace(operands=tuple(operands), a=tuple(map(kept.index, program.a)), parts=parts)
     call.node.args = (nodes, program.dumps(), call.plan.dumps())
     pin_strides(call.node)
+    return True
 
 
 def _follows_from_partials(node: Node, rows: int) -> bool:

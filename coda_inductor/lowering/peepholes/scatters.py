@@ -15,21 +15,30 @@ from coda_inductor.lowering.peepholes.launches import insert, value
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _CONVERT = prims.convert_element_type.default
+_PUT, _MASKED_PUT = aten.index_put.default, private.masked_index_put
+"""An embedding's gradient is the first in older releases of PyTorch, and the second in newer ones."""
 _TALLER = 2
 """A table that is not this many times as tall as the scattered rows costs less as it is."""
 SMALLEST = 2**26
 """A table of fewer elements saves the GPU less time than the four more launches cost the host."""
 
 
-def compact(graph: Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=aten.index_put.default):
-        if _scatters_few_rows(node):
-            _rewrite(graph, node)
+def compact(graph: Graph) -> int:
+    scatters = (node for target in (_PUT, _MASKED_PUT) for node in graph.find_nodes(op="call_function", target=target))
+    return sum(_rewrite(graph, node) for node in list(scatters) if _scatters_few_rows(node))
 
 
-def _scatters_few_rows(node: Any) -> bool:
-    table, indices, rows, *accumulate = node.args
-    if accumulate != [True] or table.target != aten.full.default or table.args[1] != 0 or len(indices) != 1:
+def _arguments(node: Any) -> tuple[Any, ...]:
+    """The table, the indices, the rows, whether they accumulate, and the mask of those that count."""
+    if node.target is _PUT:
+        return *node.args[:3], node.args[3:] == (True,), None
+    table, mask, indices, rows = node.args
+    return table, indices, rows, True, mask
+
+
+def _scatters_few_rows(node: Node) -> bool:
+    table, indices, rows, accumulates, _ = _arguments(node)
+    if not accumulates or table.target != aten.full.default or table.args[1] != 0 or len(indices) != 1:
         return False
     table, index, rows = value(table), value(indices[0]), value(rows)
     if table.dim() != 2 or not table.is_floating_point() or index.dtype not in (torch.int32, torch.int64):
@@ -40,9 +49,9 @@ def _scatters_few_rows(node: Any) -> bool:
     return whole and large and bool(count and height) and height >= _TALLER * count
 
 
-def _rewrite(graph: Graph, scatter: Any) -> None:
+def _rewrite(graph: Graph, scatter: Node) -> bool:
     """Each row of the table that is named elects one of its namers, whose place in the small buffer takes the sum."""
-    zeros, (index,), rows, _ = scatter.args
+    zeros, (index,), rows, _, mask = _arguments(scatter)
     replaced = [scatter]
     if rounded := _only_user(scatter, _CONVERT):
         replaced.append(rounded)
@@ -51,7 +60,7 @@ def _rewrite(graph: Graph, scatter: Any) -> None:
     if addend := _addend(replaced[-1]) if exact else None:
         replaced += replaced[-1].users
     if (last := replaced[-1]) is scatter:
-        return
+        return False
     result = value(last)
 
     def call(target: Any, *args: Any, **kwargs: Any) -> Node:
@@ -63,6 +72,9 @@ def _rewrite(graph: Graph, scatter: Any) -> None:
 
     with graph.inserting_before(last):
         height, width = zeros.args[0]
+        if mask is not None:  # An index that the mask hides may lie outside the table.
+            index = call(aten.remainder.Scalar, index, height)
+            rows = call(aten.where.self, mask, rows, filled([], value(rows).dtype))
         names = call(aten.reshape.default, index, [-1])
         count = size if isinstance(size := value(names).shape[0], int) else call(aten.sym_size.int, names, 0)
         places = call(
@@ -81,6 +93,7 @@ def _rewrite(graph: Graph, scatter: Any) -> None:
     for node in (*reversed(replaced), zeros):
         if not node.users:
             graph.erase_node(node)
+    return True
 
 
 def _only_user(node: Node, target: Any) -> Node | None:

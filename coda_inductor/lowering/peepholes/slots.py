@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from coda_inductor.lowering.peepholes.launches import Call, insert, pin_strides, value
+from coda_inductor.lowering.peepholes.launches import Call, insert, pin_strides, short_calls, value
 from coda_inductor.lowering.triton.tiling import Tiling
 
 _aten = torch.ops.aten
@@ -31,7 +31,13 @@ class _Write(NamedTuple):
     width: int
 
 
-def absorb(call: Call) -> bool:
+def absorb_all(graph: Graph) -> int:
+    if count := sum(map(_absorb, short_calls(graph))):
+        _merge_counters(graph)
+    return count
+
+
+def _absorb(call: Call) -> bool:
     """Replaces `call` with one that writes in place, and tells whether it did."""
     results: dict[Any, Node] = {user.args[1]: user for user in call.node.users}
     sinks = [output.sink for part in call.program.parts for output in part.outputs]
@@ -69,7 +75,7 @@ def absorb(call: Call) -> bool:
     return True
 
 
-def merge_counters(graph: Graph) -> None:
+def _merge_counters(graph: Graph) -> None:
     """Advances the positions of all buffers in one kernel, where each would have its own."""
     by_step: dict[int, list[Node]] = {}
     for commit in graph.find_nodes(op="call_function", target=_aten.copy_.default):

@@ -22,6 +22,7 @@ _RULES: dict[str, Rule] = {
     "neg": lambda g, out, x: (-g,),
     "abs": lambda g, out, x: (call("where", call("lt", x, 0.0), -g, _only(call("lt", 0.0, x), g)),),
     "exp": lambda g, out, x: (g * out,),
+    "expm1": lambda g, out, x: (g * call("exp", x),),
     "log": lambda g, out, x: (g / x,),
     "log1p": lambda g, out, x: (g / (x + 1.0),),
     "sqrt": lambda g, out, x: (g * 0.5 / out,),

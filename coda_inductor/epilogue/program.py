@@ -32,8 +32,9 @@ from typing import Any, Literal, NamedTuple
 Role = Literal["a", "b", "tile", "row", "column", "partials"]
 Sink = Literal["store", "row_sum", "column_sum", "row_logsumexp"]
 
+UNARY = ("neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos")
 ARITY: dict[str, int] = {
-    **dict.fromkeys(("neg", "abs", "exp", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos"), 1),
+    **dict.fromkeys(UNARY, 1),
     **dict.fromkeys(("add", "sub", "mul", "div", "maximum", "minimum", "lt", "le", "eq"), 2),
     "where": 3,
 }

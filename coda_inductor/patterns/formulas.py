@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from coda_inductor.epilogue.language import Expr, Value, argument, call, formula, lift
-from coda_inductor.epilogue.program import Formula
+from coda_inductor.epilogue.program import UNARY, Formula
 from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import dtype, is_number, is_tensor, number, same_shape, shape
 
@@ -63,7 +63,7 @@ def _gelu(input: Expr, approximate: str) -> Expr:
 def _elu(input: Expr, alpha: float) -> Expr:
     # The branch that is not taken must stay finite, or its zero gradient turns into NaN.
     positive = call("lt", 0.0, input)
-    return call("where", positive, input, alpha * (call("exp", call("where", positive, 0.0, input)) - 1.0))
+    return call("where", positive, input, alpha * call("expm1", call("where", positive, 0.0, input)))
 
 
 def _softplus(input: Expr, beta: float = 1.0, threshold: float = 20.0) -> Expr:
@@ -90,9 +90,8 @@ def _primitive(name: str) -> Callable[..., Expr]:
     return apply
 
 
-_PRIMITIVES = ("neg", "abs", "exp", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos")
 _RULES: dict[str, Callable[..., Expr]] = {
-    **{name: _primitive(name) for name in (*_PRIMITIVES, "mul", "maximum", "minimum", "lt", "le")},
+    **{name: _primitive(name) for name in (*UNARY, "mul", "maximum", "minimum", "lt", "le")},
     "gt": lambda input, other: call("lt", other, input),
     "ge": lambda input, other: call("le", other, input),
     "add": lambda input, other, alpha: input + lift(other) * alpha,

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from coda_inductor.epilogue.program import UNARY
+
 _REQUIRED = object()
 
 
@@ -15,8 +17,8 @@ def _takes(*required: str, **defaults: Any) -> dict[str, Any]:
 
 
 _UNARY = (
-    *("neg", "abs", "exp", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos", "square"),
-    *("reciprocal", "logsigmoid", "softsign", "tanhshrink", "detach", "view_as_real", "view_as_complex"),
+    *UNARY,
+    *("square", "reciprocal", "logsigmoid", "softsign", "tanhshrink", "detach", "view_as_real", "view_as_complex"),
 )
 _ACTIVATIONS = ("relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid")
 _BINARY = ("mul", "maximum", "minimum", "lt", "le", "gt", "ge", "matmul")

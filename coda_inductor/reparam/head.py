@@ -39,7 +39,8 @@ class Head(NamedTuple):
     """logits = r * ((h * gain) W^T), with each row's log-sum-exp kept in the epilogue; losses follow from row vectors
 
     The log-sum-exp is of the rounded logits, which the backward reads. That goes through the vocabulary in chunks: each
-    slice of the weight's gradient is one whole GEMM, and only dn accumulates, in fp32.
+    slice of the weight's gradient is one whole GEMM, and only dn accumulates, in fp32. The norm's row sums
+    come from dn: logits can share an offset so large that their rounding would swamp those of z * dz.
     """
 
     source: Input
@@ -93,7 +94,7 @@ class Head(NamedTuple):
         if not tree.tensors(upstream):
             return
         source, (weight, bias, adapter, dtype, *_) = self.source._replace(hints=saved[0]), self.linear
-        backward = Backward(target, source, gradients, late=bool(self._scaling and self._scaling.curve))
+        backward = Backward(target, source, gradients, late=True)
         spans = chunks(weight.shape[0])
         n = norms.normalised(source, dtype) if gradients.wants(weight) else None
         d_weight = weight.new_empty(weight.shape) if n is not None and len(spans) > 1 else None
@@ -152,14 +153,22 @@ class Head(NamedTuple):
             shares.append(call("where", call("eq", column_index(), label), row(d.picked), 0.0))
         if d.total is not None:
             shares.append(row(d.total))
-        shares = derive(scores, total(shares), [logits])
-        dy = total([*shares, *([] if d_logits is None else [tile(d_logits[:, span])])])
+        (dy,) = derive(scores, total(shares), [logits])
+        if d_logits is not None:
+            dy = _where_read(d, dy) + tile(d_logits[:, span])
         if self.logits_formula and not self._scaling:
             z = tile(stored_z[:, span])
             (dz,) = derive(apply(self.logits_formula, [z]), dy, [z])
-            return Slope(piece, dz, z * dz)
-        scaling = self._scaling or Scaling(1.0)
-        return Slope(piece, dy * scaling.slope(logits), None if scaling.curve else logits * dy)
+        else:
+            dz = dy * (self._scaling or Scaling(1.0)).slope(logits)
+        return Slope(piece, _where_read(d, dz) if d_logits is None else dz, None)
+
+
+def _where_read(d: Statistics, slope: Expr) -> Expr:
+    """Zero in the rows that no gradient reaches, whatever their logits hold."""
+    if not (sizes := [call("abs", row(gradient)) for gradient in d if gradient is not None]):
+        return slope
+    return call("where", call("eq", total(sizes), 0.0), 0.0, slope)
 
 
 def _delayed(d_rows: Statistics, earlier: list[Tensor | None]) -> Statistics:

@@ -54,6 +54,38 @@ def test_a_loss_scale_is_applied_before_fp16_rounds():
     assert error(found, expected) < 0.01
 
 
+@pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
+def test_logits_with_a_common_offset_leave_no_gradient_along_the_norms_input(norm):
+    """A norm ignores its input's scale, so the true gradient has no such component."""
+
+    def function(m, x, labels):
+        return F.cross_entropy(F.linear(norm(x, (256,)), m.w).float(), labels)
+
+    model, backend = Function(function, torch.bfloat16, w=(96, 256)), Traced()
+    x, labels = torch.randn(32, 256), torch.randint(96, (32,))
+    x[:, 0] = 30
+    model.w.data[:, 0] = 64
+    x = x.bfloat16().requires_grad_()
+    direction = F.normalize(norm(x.detach().float(), (256,)))
+    calls = model, torch.compile(model, backend=backend)
+    eager, ours = ((step(model, x, labels, call=call)["d input 0"] * direction).sum(1).norm() for call in calls)
+    assert sum(backend.fused.values()) == 2
+    assert ours <= 2 * eager
+
+
+@pytest.mark.parametrize("curve", [lambda z: z, lambda z: z * 0.5, F.softsign], ids=["plain", "scaled", "curved"])
+def test_a_dropped_row_keeps_its_overflow(curve):
+    def function(m, x, labels):
+        return F.cross_entropy(curve(F.linear(x, m.w))[:-1].float(), labels[1:])
+
+    model, (x, labels) = Function(function, torch.float16, w=(VOCABULARY, 8)), inputs(torch.float16)
+    expected = step(model, x, labels)
+    x.data[-1] = 6e4
+    assert F.linear(x, model.w).isinf().any()
+    found = gradients(model, x, labels)[0]
+    assert all(error(found[name], expected[name]) < 2e-3 for name in ("d w", "d input 0"))
+
+
 def test_uneven_micro_batches_equal_one_batch():
     model, (x, labels) = head(torch.float32, scale=1 / 40, reduction="sum"), inputs(torch.float32)
     labels[:24] = -100

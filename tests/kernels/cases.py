@@ -291,7 +291,7 @@ def _half(size):
 
 _UNARY = [name for name, arity in ARITY.items() if arity == 1]
 _OTHERS = [name for name in ARITY if name not in _UNARY]
-_MAP_GROUPS = [_UNARY[:6], _UNARY[6:], _OTHERS[:5], _OTHERS[5:]]
+_MAP_GROUPS = [_UNARY[:7], _UNARY[7:], _OTHERS[:5], _OTHERS[5:]]
 
 ALIGNED = [
     Case("plain-square", lambda d: plain(d, 256, 256), 256),

@@ -35,10 +35,16 @@ def _tanh(x: Any) -> Any:
     return select(square < 0.04, near_zero, 1.0 - 2.0 * _reciprocal(exp2(x * (2 * LOG2_E)) + 1.0))
 
 
+def _expm1(x: Any) -> Any:
+    near_zero = x + x * x * (x * (x * (x * (x * (1 / 720) + 1 / 120) + 1 / 24) + 1 / 6) + 1 / 2)
+    return select(absolute(x) < 0.25, near_zero, exp2(x * LOG2_E) - 1.0)
+
+
 MAPS: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "abs": absolute,
     "exp": lambda x: exp2(x * LOG2_E),
+    "expm1": _expm1,
     "log": cute.math.log,
     "log1p": cute.math.log1p,
     "sqrt": _instruction("sqrt.approx"),

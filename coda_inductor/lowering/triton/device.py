@@ -55,6 +55,16 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @_function
+def expm1(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        exact = tl.exp(x.to(tl.float64)) - 1
+        result = tl.where(tl.abs(x) < 1e-8, x, exact.to(tl.float32))
+    else:
+        result = libdevice.expm1(x)
+    return result
+
+
+@_function
 def log1p(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         exact = tl.log(1 + x.to(tl.float64))

@@ -11,6 +11,7 @@ _MAPS = {
     **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "rsqrt", "erf", "sin", "cos")},
     "neg": "{} * -1.0",  # Triton's minus subtracts from zero, which loses the sign of a zero
     "sqrt": "tl.sqrt_rn({})",
+    "expm1": "expm1({})",
     "log1p": "log1p({})",
     "tanh": "tanh({})",
     "sigmoid": "1.0 / (1.0 + tl.exp(-{}))",

@@ -65,12 +65,47 @@ def write_count(value: torch.Tensor) -> int:
     return value._version
 
 
-DATA_ACCESSES = (
-    torch._C._autograd._get_data_attr,  # type: ignore[attr-defined]
-    getattr(torch.ops.aten, "shallow_copy_data_", torch.Tensor.set_),
-    torch.Tensor.set_,
-)
-"""Dynamo's traces of reading and of assigning ``tensor.data``, through which a write escapes `write_count`."""
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def keeps_shape_in_place(name: str) -> bool:
+    """Whether ATen has an operator of this name that writes elements in place, and no size or stride."""
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    tags = [tag for each in packet.overloads() for tag in getattr(packet, each).tags] if packet else None
+    return tags is not None and torch.Tag.inplace_view not in tags and name not in ("requires_grad_", "detach_")
+
+
+def memories(value: Any) -> tuple[Any, ...]:
+    """The storages behind a tensor, a wrapper of tensors, or a tuple of them."""
+    if not isinstance(value, torch.Tensor):
+        return tuple(x for item in value for x in memories(item)) if isinstance(value, tuple | list) else ()
+    if torch._C._functorch.is_functorch_wrapped_tensor(value):
+        return memories(torch._C._functorch.get_unwrapped(value))
+    if hasattr(value, "__tensor_flatten__"):
+        return memories([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+    return (value.untyped_storage() if value.layout is torch.strided else id(value),)
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """What an operator's schema says it writes. Batch norms and collectives in place write more than they declare."""
+    parameters = op._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    names = [x.name for x in parameters if (x.alias_info and x.alias_info.is_write) or x.name.startswith("running_")]
+    return [given.get(name) for name in names] or list(args[:1] if op._schema.name.endswith("_") else ())
+
+
+def observing(observer: Callable[[Any, Any, Any, Any], None]) -> AbstractContextManager[Any]:
+    """A context that tells `observer` of each operator that runs, its arguments, its keywords and its result."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Observing(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = op(*args, **(kwargs or {}))
+            observer(op, args, kwargs or {}, result)
+            return result
+
+    return Observing()
 
 
 def number_hint(value: Any) -> Any:
@@ -106,13 +141,18 @@ def simplified(size: int | torch.SymInt) -> int | str:
 def faking(like: Any) -> Iterator[None]:
     """A context that runs operations and autograd on Dynamo's examples, such as `like`, and leaves no trace."""
     from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo import compiled_autograd
     from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+    from torch._subclasses.fake_tensor import maybe_get_fake_mode
 
-    shapes = like.fake_mode.shape_env
+    mode: Any = maybe_get_fake_mode(like)
+    shapes = mode.shape_env
     with (
-        like.fake_mode,
+        mode,
         enable_python_dispatcher(),
         shapes.suppress_guards() if shapes else nullcontext(),
+        shapes.ignore_fresh_unbacked_symbols() if shapes else nullcontext(),
+        compiled_autograd._disable(),
         _disable_saved_tensors_hooks_during_tracing(),
         torch.inference_mode(False),
         torch.autograd.set_multithreading_enabled(False),

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import SymFloat, autograd
-from torch.fx import Graph, GraphModule
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch import autograd
+from torch.fx import Graph, GraphModule, Node
 
 from coda_inductor.attention import rewrite as attention
-from coda_inductor.findings import Declined, Fused
-from coda_inductor.graphs import describe, example
+from coda_inductor.findings import KINDS, Declined, Fused
+from coda_inductor.graphs import CHECKPOINT, TRANSPARENT, bodies_of, describe
 from coda_inductor.lowering.choice import Target
 from coda_inductor.lowering.run import Launch
 from coda_inductor.options import Options
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.find import find
 from coda_inductor.patterns.matches import Matches
+from coda_inductor.patterns.memory import Memory
+from coda_inductor.patterns.normal import normalise
+from coda_inductor.patterns.replay import Replays
 from coda_inductor.reparam import call, sites
 from coda_inductor.reparam.overwrites import Boundary, Watched, watching
 from coda_inductor.reparam.returned_logits import Logits, reattaching
@@ -27,10 +30,6 @@ from coda_inductor.reparam.trial import Trials
 
 CACHEABLE = (*call.CACHEABLE, *attention.CACHEABLE)
 """Every function that the pass puts into a graph."""
-
-_CHECKPOINT = "tag_activation_checkpoint"
-_TRANSPARENT = (_CHECKPOINT, "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled", "invoke_subgraph")
-"""Higher-order ops whose bodies autograd sees as they are. The others would trace past a region's own backward."""
 
 
 @dataclass
@@ -65,14 +64,15 @@ def transform(
 ) -> Transformed:
     """`target` defaults to each site's own device. Raises `KernelUnavailable` if a forced family cannot run there."""
     result, trials = Transformed(), Trials(target or options.kernels, search=search)
-    boundary, reread = Boundary.of(module.graph), set()
     bodies = list(_bodies(module, "", (), set()))
     twice = any(_differentiates_twice(body.graph) for _, body, _ in bodies)
-    for path, body, callers in bodies:
-        read_floats_first(body.graph)
-        found = find(body.graph, options.disable)
+    replays = Replays()
+    memories = {} if options.disable >= set(KINDS) else _memories([body for _, body, _ in bodies], replays)
+    boundary, reread = Boundary.of(module.graph), set()
+    for path, body, callers in bodies if memories else ():
+        found = find(body.graph, memories[body], options.disable)
         result.declined += found.declined
-        if opaque := [caller for caller in callers if caller not in _TRANSPARENT]:
+        if opaque := [caller for caller in callers if caller not in TRANSPARENT]:  # they trace past a backward
             result.declined += _refuse(found, f"the site is in the body of {opaque[0]}")
             continue
         if twice:
@@ -85,31 +85,28 @@ def transform(
         reread |= done.reread
         if done.records:
             result.regions[path] = done.records
-            result.checkpointed |= _CHECKPOINT in callers
+            result.checkpointed |= CHECKPOINT in callers
             body.graph.lint()
             body.recompile()
     if "mask" not in options.disable and not twice:
-        masks = attention.rewrite(module, cudagraphs=cudagraphs)
+        masks = attention.rewrite(module, cudagraphs=cudagraphs, replays=replays)
         result.fused += [finding for finding in masks if isinstance(finding, Fused)]
         result.declined += [finding for finding in masks if isinstance(finding, Declined)]
     result.targets, result.watched = trials.targets, boundary.watched(reread)
     return result
 
 
-def read_floats_first(graph: Graph) -> None:
-    """Under ``dynamic=True`` a Python float arrives in a tensor, and is read just before its first use.
-
-    That is too late for a norm's eps, which the GEMM before the norm needs. Dynamo can also leave a size's placeholder
-    in the middle of the graph, where the rest of the pass takes every argument to exist from the start.
-    """
-    arguments = graph.find_nodes(op="placeholder")
-    for node in reversed(arguments):
-        if (first := next(iter(graph.nodes))) is not node:
-            first.prepend(node)
-    for node in graph.find_nodes(op="call_method", target="item"):
-        value, given = example(node), node.all_input_nodes[0].op == "placeholder"
-        if given and isinstance(value, SymFloat) and not has_free_unbacked_symbols(value):
-            arguments[-1].append(node)
+def _memories(bodies: list[GraphModule], replays: Replays) -> dict[GraphModule, Memory]:
+    """Normalises each graph. `bodies` come before the graphs that call them."""
+    memories: dict[GraphModule, Memory] = {}
+    overwritten: dict[GraphModule, list[Node]] = defaultdict(list)
+    for module in reversed(bodies):
+        memory = memories[module] = normalise(module.graph, replays, overwritten[module])
+        module.recompile()
+        for node in module.graph.nodes:
+            for body in bodies_of(node):
+                overwritten[body] += memory.overwritten_in(node, body)
+    return memories
 
 
 def _bodies(

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from coda_inductor.attention.repeats import Heads, before_repeat
 from coda_inductor.graphs import example
+from coda_inductor.patterns.memory import Memory
 from coda_inductor.patterns.values import equal
 
 _ATEN = torch.ops.aten.scaled_dot_product_attention
@@ -37,11 +38,11 @@ class Call:
         return example(self.key.node).shape[1 if self.key.transposed else 2]
 
 
-def read(node: Node) -> Call:
+def read(node: Node, memory: Memory) -> Call:
     arguments: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
     query, key, value = (arguments[name] for name in _PARAMETERS[:3])
     heads, repeats = (Heads(key), Heads(value)), tuple[Node, ...]()
-    keys, values = before_repeat(key, node), before_repeat(value, node)
+    keys, values = before_repeat(key, node, memory), before_repeat(value, node, memory)
     if keys and values and equal(keys.heads, values.heads):
         heads, repeats = (keys, values), (key, value)
     mask, causal = arguments.get("attn_mask"), arguments.get("is_causal", False)

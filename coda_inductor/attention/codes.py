@@ -10,7 +10,7 @@ ADDITIVE = Code(
 IRREGULAR = Code(
     "mask-irregular",
     "The mask is the same at every call, and no kernel but the dense one serves it.",
-    "None. Causal, padded, packed and windowed masks have faster kernels.",
+    "Use a causal, padded, packed or windowed mask, if the model allows it.",
 )
 SHAPE = Code(
     "mask-shape",

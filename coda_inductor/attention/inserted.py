@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from coda_inductor import copies as copies  # Importing it defines the op.
 from coda_inductor.attention import ops as ops  # Importing it defines the ops.
 from coda_inductor.attention.structure import spans
 
@@ -21,6 +22,11 @@ def classify(masks: Sequence[Tensor], grids: Sequence[int], name: str, sizes: Se
 def as_rows(mask: Tensor) -> Tensor:
     """A mask that all heads share, as [batch or 1, queries or 1, keys]."""
     return mask[(None,) * (4 - mask.dim())][:, 0]
+
+
+def copy_heads(x: Tensor) -> Tensor:
+    """Keys or values that no later write can reach, laid out as the kernels read them."""
+    return torch.ops.coda.copy(x.transpose(1, 2).contiguous()).transpose(1, 2)
 
 
 def attend(

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from coda_inductor.attention.origin import is_pure, is_written, name_of
-from coda_inductor.graphs import example, traced
+from coda_inductor.graphs import example, torch_name, traced
+from coda_inductor.patterns.memory import Memory, is_hook
 from coda_inductor.patterns.values import same_shape
 
 
@@ -16,40 +16,41 @@ class Heads(NamedTuple):
     node: Node
     transposed: bool = False
     """Whether `node` is [batch, length, heads, head size]."""
+    copied: bool = False
+    """Whether the backward needs a copy, as the repeat was one, because `node` may be overwritten before it."""
 
     @property
     def heads(self) -> int:
         return example(self.node).shape[2 if self.transposed else 1]
 
 
-def before_repeat(repeated: Node, reader: Node) -> Heads | None:
+def before_repeat(repeated: Node, reader: Node, memory: Memory) -> Heads | None:
     """What `repeated` was before each of its heads was repeated in place, if that still holds when `reader` runs."""
     if example(repeated).dim() != 4:
         return None
     node, axis = repeated, 1
     while True:
-        if name_of(node) == "transpose" and node.args[1:] in ((1, 2), (2, 1), (-3, -2), (-2, -3)):
+        if torch_name(node) == "transpose" and node.args[1:] in ((1, 2), (2, 1), (-3, -2), (-2, -3)):
             axis = 3 - axis
-        elif name_of(node) != "contiguous":
+        elif torch_name(node) != "contiguous":
             break
         node = _first(node)
     before = _interleaved(node, axis) or _expanded(node, axis)
     if before is None or _gradient_is_touched(before, repeated):
         return None
-    if is_written(before) or is_written(repeated):
-        between = min(user for user in before.users if user <= node and _feeds(user, node))
-        while between is not reader:
-            if not is_pure(between):
-                return None
-            between = between.next
-    return Heads(before, transposed=axis == 2)
+    first = min(user for user in before.users if user <= node and _feeds(user, node))
+    writers = (*memory.writers(before), *memory.writers(node), *memory.writers(repeated))
+    if any(first < writer < reader for writer in writers):
+        return None
+    unsafe = memory.is_shared_with_caller(before) or any(writer > reader for writer in memory.writers(before))
+    return Heads(before, transposed=axis == 2, copied=unsafe and example(reader).requires_grad)
 
 
 def _gradient_is_touched(before: Node, repeated: Node) -> bool:
     """Whether the gradient is cut or hooked on its way from `repeated` back to `before`."""
     node = repeated
     while node is not before:
-        if any("register_hook" in str(user.target) or name_of(user) == "retain_grad" for user in node.users):
+        if any(map(is_hook, node.users)):
             return True
         if example(node).requires_grad != example(before).requires_grad:
             return True
@@ -68,7 +69,7 @@ def _feeds(early: Node, late: Node) -> bool:
 
 
 def _interleaved(node: Node, axis: int) -> Node | None:
-    if name_of(node) != "repeat_interleave":
+    if torch_name(node) != "repeat_interleave":
         return None
     arguments: dict[str, Any] = dict(zip(("input", "repeats", "dim"), node.args, strict=False)) | node.kwargs
     uniform = isinstance(traced(arguments.get("repeats")), int | torch.SymInt)
@@ -77,12 +78,12 @@ def _interleaved(node: Node, axis: int) -> Node | None:
 
 def _expanded(node: Node, axis: int) -> Node | None:
     """A new dimension after the heads, expanded, and merged with them."""
-    if name_of(node) not in ("reshape", "view", "flatten"):
+    if torch_name(node) not in ("reshape", "view", "flatten"):
         return None
     wide = _first(node)
-    while name_of(wide) == "contiguous":
+    while torch_name(wide) == "contiguous":
         wide = _first(wide)
-    if name_of(wide) != "expand" or not _adds_dimension(thin := _first(wide)):
+    if torch_name(wide) != "expand" or not _adds_dimension(thin := _first(wide)):
         return None
     before = _first(thin)
     shape, groups = tuple(example(before).shape), example(wide).shape[axis + 1 : axis + 2]
@@ -102,7 +103,7 @@ def _expanded(node: Node, axis: int) -> Node | None:
 
 
 def _adds_dimension(node: Node) -> bool:
-    if name_of(node) == "getitem":
+    if torch_name(node) == "getitem":
         index = node.args[1]
         return isinstance(index, tuple) and all(each in (None, ..., slice(None)) for each in index)
-    return name_of(node) in ("unsqueeze", "view", "reshape")
+    return torch_name(node) in ("unsqueeze", "view", "reshape")

@@ -12,16 +12,18 @@ from torch.fx.node import map_arg
 from coda_inductor import torch_private as private
 from coda_inductor.attention import calls, codes, constants, limits, origin
 from coda_inductor.attention.calls import Call
-from coda_inductor.attention.inserted import attend, attend_one_query, attend_unmasked, classify
+from coda_inductor.attention.inserted import attend, attend_one_query, attend_unmasked, classify, copy_heads
 from coda_inductor.attention.ops import PARTS
 from coda_inductor.attention.repeats import Heads
 from coda_inductor.attention.scopes import Scope, walk
 from coda_inductor.attention.structure import Route
 from coda_inductor.findings import Declined, Fused, Refusal
-from coda_inductor.graphs import example, source
+from coda_inductor.graphs import example, is_pure, source
+from coda_inductor.patterns.memory import Memory
+from coda_inductor.patterns.replay import Replays
 from coda_inductor.patterns.values import equal, same_shape
 
-CACHEABLE = (classify, attend, attend_unmasked, attend_one_query)
+CACHEABLE = (classify, attend, attend_unmasked, attend_one_query, copy_heads)
 
 
 @dataclass(eq=False)
@@ -39,10 +41,13 @@ class _Mask:
     readers: list[tuple[Scope, Call, float]] = field(default_factory=list)
 
 
-def rewrite(graph_module: GraphModule, *, cudagraphs: bool) -> list[Fused | Declined]:
+def rewrite(graph_module: GraphModule, *, cudagraphs: bool, replays: Replays | None = None) -> list[Fused | Declined]:
     """Rewrite in place, bodies of higher-order ops included, and give one finding for each attention call."""
+    graphs = (module.graph for module in graph_module.modules() if isinstance(module, GraphModule))
+    if not any(calls.is_attention(node) for graph in graphs for node in graph.nodes):
+        return []
     modules: set[GraphModule] = set()
-    nodes = list(walk(Scope(graph_module), modules))
+    nodes = list(walk(Scope(graph_module, Memory(graph_module.graph, replays)), modules))
     pinned = any(private.pins_attention_kernel(node.target) for _, node in nodes)
     pinned = pinned or not torch.backends.cuda.flash_sdp_enabled()
     findings: list[Fused | Declined] = []
@@ -51,7 +56,7 @@ def rewrite(graph_module: GraphModule, *, cudagraphs: bool) -> list[Fused | Decl
     for scope, node in nodes:
         if not calls.is_attention(node):
             continue
-        call = calls.read(node)
+        call = calls.read(node, scope.memory)
         try:
             if call.mask is not None or call.repeats:
                 if pinned:
@@ -98,7 +103,7 @@ def _rewrite_or_defer(scope: Scope, call: Call, masks: list[_Mask], cudagraphs: 
 def _mask_of(scope: Scope, call: Call, inner: Node, masks: list[_Mask]) -> _Mask:
     home, node, reader = scope.outermost(inner, call.node)
     # A mask that is written in place may differ at each reader, so each classifies it for itself.
-    written = origin.is_written(inner) or origin.is_written(node)
+    written = bool(scope.memory.writers(inner) or home.memory.writers(node))
     if written:
         home, node, reader = scope, inner, call.node
     batch, _, queries, _ = example(call.query).shape
@@ -109,7 +114,7 @@ def _mask_of(scope: Scope, call: Call, inner: Node, masks: list[_Mask]) -> _Mask
     for size, own in ((batch, own_batch), (queries, own_queries)):
         if equal(own, 1) and _size_node(home, size) is None:
             raise Refusal(codes.SHAPE, f"the mask is broadcast to the size {size}, which is unknown where it is made")
-    recipe = None if written else origin.recipe(node)
+    recipe = None if written else origin.recipe(node, home.memory)
     route = None
     if recipe is not None and not recipe.sizes and all(isinstance(size, int) for size in (queries, call.keys)):
         route = constants.route(recipe, queries, call.keys)
@@ -189,7 +194,8 @@ def _insert(like: Node, target: Callable[..., Any] | str, *args: Any) -> Node:
 
 def _replacement(call: Call, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
     def heads_first(heads: Heads) -> Node:
-        return _insert(heads.node, "transpose", heads.node, 1, 2) if heads.transposed else heads.node
+        node = _insert(heads.node, "transpose", heads.node, 1, 2) if heads.transposed else heads.node
+        return _insert(node, copy_heads, node) if heads.copied else node
 
     strides = [private.number_hint(stride) for stride in example(call.node).stride()]
     order = tuple(sorted(range(4), key=lambda dim: -strides[dim]))
@@ -209,7 +215,7 @@ def _prune(node: Node, keep: Sequence[Node]) -> None:
 
 
 def _is_unread(node: Node) -> bool:
-    return origin.is_pure(node) and all(_is_unread(user) for user in node.users)
+    return is_pure(node) and all(_is_unread(user) for user in node.users)
 
 
 def _erase(node: Node) -> None:

@@ -7,11 +7,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from coda_inductor.graphs import example
+from coda_inductor.patterns.memory import Memory
 
 
 @dataclass(eq=False)
 class Scope:
     module: GraphModule
+    memory: Memory
     outer: "Scope | None" = None
     """The scope around a checkpointed body. Any other body stands alone, since it may run many times or not at all."""
     caller: Node | None = None
@@ -53,4 +55,5 @@ def walk(scope: Scope, seen: set[GraphModule]) -> Iterator[tuple[Scope, Node]]:
                 continue
             only_caller = sum(len(x.users) for x in graph.find_nodes(op="get_attr", target=argument.target)) == 1
             checkpointed = node.target is torch.ops.higher_order.tag_activation_checkpoint and only_caller
-            yield from walk(Scope(body, scope, node) if checkpointed else Scope(body), seen)
+            memory = Memory(body.graph, scope.memory.replays)
+            yield from walk(Scope(body, memory, scope, node) if checkpointed else Scope(body, memory), seen)

@@ -12,7 +12,7 @@ from torch.fx import Node
 from coda_inductor.findings import Refusal
 from coda_inductor.graphs import describe, example, source
 from coda_inductor.patterns import codes
-from coda_inductor.patterns.effects import is_hook
+from coda_inductor.patterns.memory import is_hook
 from coda_inductor.patterns.order import can_wait, early_readers
 from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import covers, dtype, is_tensor
@@ -29,7 +29,7 @@ class Region:
     inputs: frozenset[Node] = frozenset()
     """What the call reads, unless another part of the same region makes it."""
     shared: frozenset[Node] = frozenset()
-    """Nodes that others may read too, because they are only casts of an input, or are checked elsewhere."""
+    """Nodes that others may read too, because they stay in the graph for those, or are checked elsewhere."""
 
     def __or__(self, other: Region) -> Region:
         return Region.union([self, other])
@@ -65,7 +65,7 @@ def check(survey: Survey, area: Region, outputs: Iterable[Node], precision: torc
     results = frozenset(outputs)
     _check_modes(survey, nodes)
     _check_tensors([*inputs, *nodes])
-    _check_writes(survey, nodes, inputs, results)
+    _check_memory(survey, nodes, inputs, results)
     for node in nodes:
         _check_arithmetic(survey, node, precision)
         if node not in results and node not in area.shared:
@@ -93,32 +93,21 @@ def _check_tensors(nodes: list[Node]) -> None:
             raise Refusal(codes.SUBCLASS, f"an operand is a {kind}")
 
 
-def _check_writes(survey: Survey, nodes: list[Node], inputs: list[Node], outputs: frozenset[Node]) -> None:
+def _check_memory(survey: Survey, nodes: list[Node], inputs: list[Node], outputs: frozenset[Node]) -> None:
     members, start = frozenset(nodes), survey.position[nodes[0]]
     for node in (*inputs, *nodes):
         # What was written before the region started, or before an input was made, is part of that value.
         settled = start if node in members else max(start, survey.position[node])
-        for writer in reversed(survey.memory.writers(node)):
+        for writer in survey.memory.writers(node)[-1:]:
             if survey.position[writer] <= settled and writer not in members:
-                break
+                continue
             if is_hook(writer):
                 raise Refusal(codes.HOOK, f"{at(writer)} hooks the result of {at(node)}")
-            if writer not in members or not _is_unobserved(survey, writer, members, outputs):
-                culprit = "the calling graph" if writer.op == "output" else at(writer)
-                raise Refusal(codes.IN_PLACE, f"{culprit} may overwrite the result of {at(node)}")
-
-
-def _is_unobserved(survey: Survey, writer: Node, members: frozenset[Node], outputs: frozenset[Node]) -> bool:
-    """Whether `writer` only reuses a temporary of the region, and so equals its out-of-place form."""
-    now = survey.position[writer]
-    for alias in survey.memory.aliases(writer):
-        if survey.position[alias] >= now:
-            break
-        if alias not in members or alias in outputs:
-            return False
-        if any(reader not in members or survey.position[reader] > now for reader in survey.readers[alias]):
-            return False
-    return True
+            culprit = "the calling graph" if writer.op == "output" else at(writer)
+            raise Refusal(codes.IN_PLACE, f"{culprit} may overwrite the result of {at(node)}")
+    for node in survey.ordered(outputs):
+        if reader := survey.memory.pins_layout(node):
+            raise Refusal(codes.LAYOUT, f"{at(reader)} depends on where the result of {at(node)} lies in memory")
 
 
 def _check_arithmetic(survey: Survey, node: Node, precision: torch.dtype) -> None:
@@ -144,6 +133,6 @@ def _check_order(survey: Survey, area: Region, inputs: list[Node], outputs: froz
     """The call needs a place among the region's nodes, after its inputs and before the readers of its results."""
     last = inputs[-1]
     place = min(node for node in area.nodes if node > last)
-    for reader in early_readers(outputs, place, lambda node: set(survey.readers[node]) - area.nodes):
+    for reader in early_readers(outputs, place, lambda node: set(survey.readers[node]) - (area.nodes - area.shared)):
         if reader in inputs or not can_wait(reader, place):
             raise Refusal(codes.ORDER, f"{at(reader)} reads a result before {at(last)} has made an operand")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from coda_inductor.findings import Refusal, Source
+from coda_inductor.findings import Refusal
 from coda_inductor.graphs import example
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.barriers import Found, at, check
@@ -72,7 +72,9 @@ class Branches:
         for pattern in PATTERNS:
             left = [candidate for candidate in candidates if candidate.match not in taken]
             for found in pattern(survey, left, self._norms) if left else ():
-                if self._ledger.wants(found.match.kind) and self._is_sound(found, flaws):
+                if not self._ledger.wants(found.match.kind):
+                    self._ledger.explained |= found.region.nodes
+                elif self._is_sound(found, flaws):
                     special.append(found)
                     taken.update(found.match.linears)
 
@@ -85,34 +87,30 @@ class Branches:
         if not self._ledger.wants("loss"):
             return None
         try:
-            loss = find_loss(self._survey, layer)
+            if (loss := find_loss(self._survey, layer)) is None:
+                return None
         except Refusal as refusal:
             self._ledger.decline("loss", layer.match.source, refusal)
-            return None
+            loss = None
+        self._ledger.heads.add(layer.match.output)
         return loss if loss and self._is_sound(loss, {}) else None
 
     def _ropes(self, layers: Sequence[Found[Linear]], flaws: dict[Linear, Refusal]) -> list[Found[Branch]]:
-        if not self._ledger.wants("rope"):
-            return []
         ropes: list[Found[Branch]] = []
-        refused: list[tuple[Source, Refusal]] = []
-        for layer in layers:
+        for layer in layers if self._ledger.wants("rope") else ():
             try:
                 if rope := find_rope(self._survey, layer, self._norms.by_input):
                     self._check(rope, flaws)
                     ropes.append(rope)
             except Refusal as refusal:
-                refused.append((layer.match.source, refusal))
-        # The queries and keys of one attention are one site.
-        if refused:
-            self._ledger.decline("rope", *refused[0])
+                self._ledger.rotations[layer.match.output] = refusal
         return ropes
 
     def _is_sound(self, found: Found[Map] | Found[Loss], flaws: dict[Linear, Refusal]) -> bool:
         try:
             self._check(found, flaws)
         except Refusal as refusal:
-            self._ledger.decline(found.match.kind, found.match.source, refusal)
+            self._ledger.decline(found.match.kind, found.match.source, refusal, found.region.nodes)
             return False
         return True
 

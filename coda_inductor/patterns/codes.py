@@ -17,6 +17,11 @@ IN_PLACE = Code(
     "A tensor that the region reads or makes is overwritten, directly or through a view.",
     "Use the out-of-place operation: `x = x + y` for `x += y`.",
 )
+LAYOUT = Code(
+    "layout-observed",
+    "A result is a part of a larger tensor, and a reader could tell if it were stored alone, as `as_strided` can.",
+    "Give that reader a clone.",
+)
 HOOK = Code(
     "tensor-hook",
     "A hook observes the gradient of a tensor that the region reads or makes.",
@@ -70,12 +75,12 @@ NORM_FORM = Code(
 NORM_NO_LINEAR = Code(
     "norm-feeds-no-linear",
     "No linear layer reads the norm's result, and it does not lie between one and its residual add or rotation.",
-    "None, if the architecture puts the norm there. Otherwise let a linear layer read it directly.",
+    "Let a linear layer read the norm directly, if the architecture allows it.",
 )
 NORM_ROWS = Code(
     "norm-rows-sliced",
     "Only some of the normalised rows reach the linear layer, as under `logits_to_keep`.",
-    "None is needed: Inductor normalises only those rows. Slicing before the norm fuses.",
+    "Slice the rows before the norm. Little is gained, because Inductor normalises only those rows.",
 )
 NORM_SHARED = Code(
     "norm-readers-differ",
@@ -102,6 +107,11 @@ ROPE_PATH = Code(
     "Between the linear layer and the rotation lies more than a view as heads and one norm of all those heads.",
     "Split q, k and v off as whole blocks before viewing them as heads, and scale or clamp after the rotation.",
 )
+GATE_PATH = Code(
+    "gate-path",
+    "The two sides of a gate are not the results of two plain linear layers that read the same rows.",
+    "Let unquantised linear layers, with or without LoRA adapters, feed the gate directly.",
+)
 DROPOUT = Code(
     "active-dropout",
     "Dropout lies between the linear layer and the residual add.",
@@ -114,13 +124,13 @@ LOSS_AXIS = Code(
 )
 LOSS_OPTIONS = Code(
     "loss-options",
-    "The loss has class weights, probabilities as targets, or the deprecated `size_average` or `reduce`.",
+    "The loss has class weights, no single label for each row, or the deprecated `size_average` or `reduce`.",
     "Use int64 class indices and `reduction`. Weight the result of `reduction='none'` instead.",
 )
 LOSS_NO_HEAD = Code(
     "loss-without-head",
-    "The logits are an input of the graph that holds the loss, as after a graph break behind the head.",
-    "Compile head and loss together. `fullgraph=True` names the cause of a break.",
+    "No plain linear layer in the loss's graph makes the logits, as after a graph break or with a quantised head.",
+    "Compile an unquantised head together with the loss. `fullgraph=True` names the cause of a break.",
 )
 LOSS_PATH = Code(
     "loss-path",

@@ -7,14 +7,14 @@ from dataclasses import replace
 from torch.fx import Graph, Node
 
 from coda_inductor.findings import Kind, Refusal
-from coda_inductor.graphs import source
 from coda_inductor.patterns.barriers import Found, Region, check
 from coda_inductor.patterns.branches import Branches
+from coda_inductor.patterns.census import Census
 from coda_inductor.patterns.ledger import Ledger
 from coda_inductor.patterns.linears import find_layers, rows_of
-from coda_inductor.patterns.loss import blocked_path
 from coda_inductor.patterns.maps import with_tail
 from coda_inductor.patterns.matches import Branch, Linear, Map, Matches, Norm, Projection, Residual, Rope
+from coda_inductor.patterns.memory import Memory
 from coda_inductor.patterns.norms import find_norms
 from coda_inductor.patterns.projections import join, readers_of, without_norm
 from coda_inductor.patterns.residuals import find_residual, with_next_norm
@@ -22,14 +22,29 @@ from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import shape
 
 
-def find(graph: Graph, disabled: frozenset[Kind] = frozenset()) -> Matches:
+def find(graph: Graph, memory: Memory, disabled: frozenset[Kind] = frozenset()) -> Matches:
     """The matches and near misses of one Dynamo graph, without the bodies that it calls. The graph is not changed."""
-    search = _Search(Survey(graph), Ledger(disabled))
+    survey, ledger = Survey(graph, memory), Ledger(disabled)
+    search = _Search(survey, ledger)
     projections = search.with_tails(search.projections())
     residuals = search.residuals(projections)
-    search.report_unused_norms(projections, residuals)
-    search.report_blocked_losses()
-    return Matches(tuple(found.match for found in projections), tuple(residuals), tuple(search.ledger.declined))
+    census, fused = Census(survey, search.layers.by_output, search.norms, ledger), _nodes(projections)
+    search.report_unused_norms(projections, residuals, census)
+    census.report(fused)
+    matches = tuple(_counted(found, census, fused) for found in projections)
+    return Matches(matches, tuple(residuals), tuple(ledger.declined))
+
+
+def _counted(found: Found[Projection], census: Census, fused: set[Node]) -> Projection:
+    """An attention's rotations are one site, even where they lie in several projections."""
+
+    def counts(rope: Rope) -> bool:
+        own = (site for site in census.attentions if any(rope.linear.output in rotation.path for rotation in site))
+        site = next(own, None)
+        return site is None or (rope.linear.output in site[0].path and fused >= {rotation.node for rotation in site})
+
+    branches = (replace(b, counts=counts(b)) if isinstance(b, Rope) else b for b in found.match.branches)
+    return replace(found.match, branches=tuple(branches))
 
 
 class _Search:
@@ -67,13 +82,6 @@ class _Search:
         for remaining in branches.values():
             projections += without_norm(survey, remaining, self.ledger)
         return sorted(projections, key=lambda found: survey.position[found.match.branches[0].linears[0].output])
-
-    def _normalises_heads(self, norm: Norm) -> bool:
-        """Such a norm belongs to a rotation's site, and is none of its own."""
-        node = norm.input
-        while self.survey[node].name in ("reshape", "permute", "slice", "cast"):
-            node = self.survey[node].input
-        return node in self.layers.by_output and len(shape(norm.input)) > len(shape(node))
 
     def with_tails(self, projections: list[Found[Projection]]) -> list[Found[Projection]]:
         """Lets each lone map take in the linear layer that reads it, unless that one starts a projection itself."""
@@ -113,18 +121,15 @@ class _Search:
                 self.ledger.decline("residual", layer.match.source, refusal)
         return [residuals[output] for output in survey.ordered(residuals)]
 
-    def report_unused_norms(self, projections: list[Found[Projection]], residuals: list[Residual]) -> None:
-        """Those that no linear layer could take, unless a sum or a rotation has."""
+    def report_unused_norms(self, found: list[Found[Projection]], residuals: list[Residual], census: Census) -> None:
+        """Those that no linear layer could take, unless a sum has. A norm before a rotation counts with that."""
         used = {residual.norm for residual in residuals}
-        used |= {b.wide_norm for found in projections for b in found.match.branches if isinstance(b, Rope)}
+        rotated = {node: rotation.path[-1] for site in census.attentions for rotation in site for node in rotation.path}
+        used |= {b.wide_norm for one in found for b in one.match.branches if isinstance(b, Rope)}
         for norm, refusal in self.refused.items():
-            if norm not in used and not self._normalises_heads(norm):
+            of_heads = norm.output in rotated and len(shape(norm.input)) > len(shape(rotated[norm.output]))
+            if norm not in used and not of_heads:
                 self.ledger.decline(norm.kind, norm.source, refusal)
-
-    def report_blocked_losses(self) -> None:
-        for node in self.survey.named("cross_entropy"):
-            if refusal := blocked_path(self.survey, node, self.layers.by_output):
-                self.ledger.decline("loss", source(node), refusal)
 
 
 def _nodes(projections: list[Found[Projection]]) -> set[Node]:

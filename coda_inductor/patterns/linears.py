@@ -1,4 +1,4 @@
-"""Linear layers: ``F.linear``, ``x @ w.T`` and ``addmm``, with their bias, their adapter and their split."""
+"""Linear layers: ``F.linear``, ``x @ w.T`` and ``addmm``, with their bias, their adapters and their split."""
 
 import math
 from dataclasses import replace
@@ -37,14 +37,18 @@ def find_layers(survey: Survey) -> Layers:
         if found := _product(survey, node):
             products[node] = _with_bias(survey, _with_rows(survey, found))
     plain = {found.match.output: node for node, found in products.items()}
-    layers, downs = dict(products), {}
+    layers, downs = dict(products), dict[Node, Found[Linear]]()
     for node, found in products.items():
-        if node in layers and (adapted := _with_adapter(survey, found, products, plain)):
-            layers[node], up, down = adapted
-            layers.pop(up, None)
-            layers.pop(down, None)
-            if (adapter := layers[node].match.adapter) and adapter.down:
-                downs[down] = products[down]
+        own: dict[Node, Node] = {}
+        while node in layers and (adapted := _with_adapter(survey, found, products, plain)):
+            found, up, down = adapted
+            own[up] = down
+            if dtype(found.match.output) == found.match.dtype:
+                layers[node] = found
+                for (up, down), adapter in zip(own.items(), found.match.adapters, strict=True):
+                    layers.pop(up, None)
+                    layers.pop(down, None)
+                    downs |= {down: products[down]} if adapter.down else {}
     return Layers(layers, {found.match.output: found for found in layers.values()}, downs)
 
 
@@ -126,13 +130,13 @@ def _with_adapter(
     while dtype(nodes[-1]) != linear.dtype:
         cast = survey.sole_reader(nodes[-1])
         if cast is None or not survey.is_identity(cast):
-            return None
+            break  # A wider sum goes on to the next adapter.
         nodes.append(cast)
     first = products[down].match
     bare = first.output is second.input and first.bias is None and not first.transposed
     adapter = Adapter(second.input, second.weight, update.scale, first.weight if bare else None)
     area = found.region | products[up].region | region([*nodes, *update.nodes], [update.scale])
-    return Found(replace(linear, output=nodes[-1], adapter=adapter), area), up, down
+    return Found(replace(linear, output=nodes[-1], adapters=(*linear.adapters, adapter)), area), up, down
 
 
 def _product_before(survey: Survey, node: Node, plain: dict[Node, Node]) -> Node | None:

@@ -17,7 +17,6 @@ from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import dtype, equal, guard_same_shape, is_number, is_tensor, scalar, shape
 
 Selection = tuple[tuple[int, int | None, int | None], ...]
-_PATH_LENGTH = 12
 
 
 class Layout(NamedTuple):
@@ -65,7 +64,8 @@ def find_loss(survey: Survey, layer: Found[Linear]) -> Found[Loss] | None:
         if picking is None or reading.labels is None or _labels(survey, reading) is _labels(survey, picking):
             readers.append(reading.reader)
             options = (getattr(reading.reader, name, None) for name in ("ignore_index", "label_smoothing"))
-            area |= region((*route(reading), *reading.between, reading.reader.output), (reading.labels, *options))
+            own, inputs = (*route(reading), *reading.between), (reading.labels, *options)
+            area |= region((*own, reading.reader.output), inputs, _spared(survey, route(reading), reading.between))
     loss = Loss(
         linear,
         logits,
@@ -77,6 +77,21 @@ def find_loss(survey: Survey, layer: Found[Linear]) -> Found[Loss] | None:
         source(main.reader.output),
     )
     return Found(loss, area)
+
+
+def _spared(survey: Survey, route: list[Node], between: tuple[Node, ...]) -> list[Node]:
+    """The nodes that stay for their other readers, such as a metric. Inductor computes them inside those.
+
+    Not one that leaves the graph, nor log-probabilities with a gradient: they would be stored, and nothing gained.
+    """
+    own = {*route, *between}
+
+    def may_stay(node: Node) -> bool:
+        others = [reader for reader in survey.readers[node] if reader not in own]
+        trained = sum(is_tensor(reader) and example(reader).requires_grad for reader in others)
+        return all(reader.op != "output" for reader in others) and (node in route or trained <= (node is between[-1]))
+
+    return [node for node in own if may_stay(node)]
 
 
 def _labels(survey: Survey, reading: Reading) -> Node:
@@ -211,24 +226,20 @@ def _cross_entropy(survey: Survey, node: Node, layout: Layout) -> CrossEntropy:
     return CrossEntropy(node, ignored, call["reduction"], scalar(smoothing))
 
 
-def blocked_path(survey: Survey, loss: Node, heads: Mapping[Node, Any]) -> Refusal | None:
-    """Why a cross-entropy that no head reaches is not reached, if a head or the graph's start lies close before it."""
-    logits = survey[loss].input
-    while survey[logits].name in ("reshape", "cast", "slice", "permute"):
-        logits = survey[logits].input
-    if logits.op == "placeholder":
-        return Refusal(codes.LOSS_NO_HEAD, f"the logits of {at(loss)} are an input of its graph")
-    paths = [[survey[loss].input]]
-    for _ in range(_PATH_LENGTH):
-        for path in paths:
-            if path[-1] in heads:
-                reached = _follow(survey, path[-1])
-                blocker = next((node for node in reversed(path) if node not in reached), None)
-                return (
-                    Refusal(codes.LOSS_PATH, f"{at(blocker)} lies between the head and the loss") if blocker else None
-                )
-        steps = ((path, operand) for path in paths for operand in survey.operands(path[-1]) if is_tensor(operand))
-        paths = list(
-            {operand: [*path, operand] for path, operand in steps if dtype(operand).is_floating_point}.values()
-        )
-    return None
+def is_picked_from(survey: Survey, reduction: Node) -> bool:
+    """Whether labels choose among the classes that `reduction` runs over, which makes it a loss."""
+    call = survey[reduction]
+    scores = call.input if call.name == "logsumexp" else reduction
+    views = survey.spread([scores], lambda node: survey[node].name in ("reshape", "cast", "permute", "slice"))
+    picks = (survey[reader].name in ("gather", "nll_loss") for x in (scores, *views) for reader in survey.readers[x])
+    return call.name == "cross_entropy" or any(picks)
+
+
+def unreached(survey: Survey, path: list[Node], reduction: Node) -> Refusal:
+    """Why `find_loss` found no loss behind the head at the end of `path`, whose start `reduction` reads."""
+    layouts = _follow(survey, path[-1])
+    if blocker := next((node for node in reversed(path) if node not in layouts), None):
+        return Refusal(codes.LOSS_PATH, f"{at(blocker)} lies between the head and the loss")
+    if not _is_class_axis(survey[reduction].args.get("dim"), path[0], layouts[path[0]]):
+        return Refusal(codes.LOSS_AXIS, f"{at(reduction)} runs over another axis of {shape(path[0])}")
+    return Refusal(codes.LOSS_OPTIONS, f"nothing picks one class for each row from the result of {at(reduction)}")

@@ -84,7 +84,7 @@ def with_tail(survey: Survey, found: Found[Map], layers: Layers) -> Found[Map] |
         between.append(node)
         node = survey.sole_reader(node)
     tail = layers.by_product.get(node) if node else None
-    if tail is None or tail.match.input not in (found.match.output, *between) or tail.match.adapter:
+    if tail is None or tail.match.input not in (found.match.output, *between) or tail.match.adapters:
         return None
     if tail.match.dtype != found.match.linears[0].dtype or {tail.match.weight, tail.match.bias} & found.region.nodes:
         return None

@@ -38,7 +38,7 @@ class Adapter:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """``input @ weight[features].T + bias[features]``, and its adapter."""
+    """``input @ weight[features].T + bias[features]``, and its adapters."""
 
     input: Node
     weight: Node
@@ -51,7 +51,7 @@ class Linear:
     transposed: bool = False
     features: tuple[int, int] | None = None
     """Start and stop, where one stored weight holds several layers. The layers of one weight then cover all of it."""
-    adapter: Adapter | None = None
+    adapters: tuple[Adapter, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +120,8 @@ class Rope:
     source: Source
     head_norm: Norm | None = None
     wide_norm: Norm | None = None
+    counts: bool = True
+    """Whether it stands for its attention's site in a report. One rotation does, if all of that attention's match."""
     kind: ClassVar[Kind] = "rope"
 
     @property
@@ -217,7 +219,7 @@ class Residual:
 
 @dataclass(frozen=True)
 class Matches:
-    """In graph order. The `Rope` branches of one projection are one site of the kind ``rope``."""
+    """In graph order."""
 
     projections: tuple[Projection, ...]
     residuals: tuple[Residual, ...]

@@ -20,9 +20,9 @@ def early_readers(results: Iterable[Node], place: Node, readers: Callable[[Node]
 
 
 def can_wait(node: Node, place: Node) -> bool:
-    """Whether `node` only rearranges its input, and no node between it and `place` is there for an effect."""
+    """Whether `node` is a function of one tensor, and no node between it and `place` is there for an effect."""
     call = spell(node)
-    if call.name not in ("reshape", "permute") or call.in_place:
+    if len(set(call.operands)) != 1 or call.name == "dropout" or call.in_place:
         return False
     while (node := node.next) is not place:
         if example(node) is None:

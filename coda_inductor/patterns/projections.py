@@ -32,7 +32,7 @@ def readers_of(survey: Survey, norm: Found[Norm], layers: Layers) -> tuple[list[
                 (readers if node in layers.by_product else downs).append(layer)
             else:
                 strangers.append((value, node))
-    lows = {layer.match.adapter.low for layer in readers if layer.match.adapter}
+    lows = {adapter.low for layer in readers for adapter in layer.match.adapters}
     # The norm's backward needs each adapter whole, beside its layer.
     strangers += [(norm.match.output, low) for low in sorted(lows ^ {down.match.output for down in downs})]
     if not strangers:
@@ -52,7 +52,7 @@ def join(survey: Survey, branches: Sequence[Found[Branch]], norm: Found[Norm] | 
         raise Refusal(codes.NORM_SHARED, f"its readers run in {' and '.join(sorted(map(str, dtypes)))}")
     if len(branches) > 1 and any(isinstance(branch.match, Loss) for branch in branches):
         raise Refusal(codes.NORM_SHARED, "it feeds a head with a loss, and another linear layer")
-    if norm and any(isinstance(branch.match, Loss) and branch.match.linear.adapter for branch in branches):
+    if norm and any(isinstance(branch.match, Loss) and branch.match.linear.adapters for branch in branches):
         raise Refusal(codes.NORM_SHARED, "it feeds a head with a loss, and that head's adapter")
     area = Region.union([*([norm.region] if norm else []), *(branch.region for branch in branches)])
     results = [node for branch in branches for node in outputs(branch.match)]
@@ -76,8 +76,11 @@ def without_norm(survey: Survey, branches: Sequence[Found[Branch]], ledger: Ledg
         try:
             projections += [join(survey, launch)] if special else []
         except Refusal as refusal:
-            for kind, source in {branch.kind: branch.source for branch in special}.items():
-                ledger.decline(kind, source, refusal)
+            for branch in special:
+                if isinstance(branch, Rope):
+                    ledger.rotations[branch.linear.output] = refusal
+                else:
+                    ledger.decline(branch.kind, branch.source, refusal, (x for b in launch for x in b.region.nodes))
     return projections
 
 

@@ -12,7 +12,6 @@ from coda_inductor.patterns import codes
 from coda_inductor.patterns.barriers import Found, at, region
 from coda_inductor.patterns.heads import Heads, Interpreter, Sum, Term, is_rotated, rotated, split_into_heads
 from coda_inductor.patterns.matches import Factor, HeadsResult, Linear, Norm, Rope
-from coda_inductor.patterns.rope_path import blocked_rotation
 from coda_inductor.patterns.survey import Survey
 from coda_inductor.patterns.values import dtype, shape
 
@@ -27,8 +26,6 @@ def find_rope(survey: Survey, layer: Found[Linear], norms: Norms) -> Found[Rope]
     if not rotated(values) and (wide := norms.get(linear.output)):
         values, reached = _follow(survey, wide.match.output, {})
     if not rotated(values):
-        if refusal := blocked_rotation(survey, linear.output, norms, reached | set(wide.region.nodes if wide else ())):
-            raise refusal
         return None
     turns = _turns(linear.output, values, several=wide is None)
     if turns is None:
@@ -51,8 +48,8 @@ def find_rope(survey: Survey, layer: Found[Linear], norms: Norms) -> Found[Rope]
     head_norm = values[first].norm
     if norm := head_norm or wide:
         area |= norm.region.unshared()
-    held = (found.match if found else None for found in (head_norm, wide))
-    return Found(Rope(linear, pairing, own, cross, results, source(first), *held), area)
+    of_heads, of_all = (found.match if found else None for found in (head_norm, wide))
+    return Found(Rope(linear, pairing, own, cross, results, source(first), of_heads, of_all), area)
 
 
 def _follow(survey: Survey, start: Node, norms: Norms) -> tuple[dict[Node, Heads], set[Node]]:

@@ -79,6 +79,7 @@ CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 METADATA = ("size", "dim", "numel", "shape", "ndim", "dtype", "device", "sym_size", "sym_numel")
 TRANSPOSES = ("t", "T", "mT")
 KNOWN = (*SIGNATURES, *SYNONYMS, *_RESHAPES, *_COPIES, *CASTS, *METADATA, *TRANSPOSES, "permute", "getitem")
+KNOWN += ("einsum",)
 
 
 def _functions() -> dict[Any, str]:

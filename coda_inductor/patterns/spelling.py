@@ -71,6 +71,8 @@ def spell(node: Node) -> Call:
     name = signatures.SYNONYMS.get(name, name)
     if name not in signatures.KNOWN or "out" in node.kwargs or not _is_dense(node):
         return OPAQUE
+    if name == "einsum":
+        return _einsum(node)
     if name not in signatures.SIGNATURES:
         return OPAQUE if in_place else _rearrangement(node, name)
     args = signatures.bind(node, name)
@@ -109,6 +111,26 @@ def _simplify(node: Node, call: Call) -> Call:
         case "split" | "chunk" | "tensor_split" | "unbind":
             return Call("pieces", {"input": call.input, "dim": call["dim"] % len(shape(call.input))})
     return call
+
+
+def _einsum(node: Node) -> Call:
+    """A product of rows and a matrix is a ``linear`` or a ``matmul``."""
+    equation, *operands = node.args
+    operands = list(operands[0]) if len(operands) == 1 and isinstance(operands[0], tuple | list) else operands
+    if not isinstance(equation, str) or len(operands) != 2:
+        return OPAQUE
+    given, _, result = equation.replace(" ", "").replace("...", "*").partition("->")
+    sides: list[Any] = list(zip(given.split(","), operands, strict=True))
+    for (rows, x), (matrix, weight) in (sides, sides[::-1]):
+        depth, width = rows[-1:], result[-1:]
+        distinct = len(set(rows + width)) == len(rows) + 1 and (depth + width).isalpha()
+        if distinct and rows[:-1] == result[:-1] and matrix in (width + depth, depth + width):
+            if not equal(shape(weight)[matrix.index(depth)], shape(x)[-1]):  # a size of one is broadcast
+                return OPAQUE
+            if matrix[0] == width:
+                return Call("linear", {"input": x, "weight": weight, "bias": None})
+            return Call("matmul", {"input": x, "other": weight})
+    return OPAQUE
 
 
 def _rearrangement(node: Node, name: str) -> Call:

@@ -7,7 +7,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from coda_inductor.patterns import effects
-from coda_inductor.patterns.spelling import OPAQUE, Call, spell
+from coda_inductor.patterns.memory import Memory
+from coda_inductor.patterns.spelling import OPAQUE, Call
 from coda_inductor.patterns.values import covers, dtype, hint, is_number, number, same_shape, same_width, shape
 
 REACH = 96
@@ -15,11 +16,11 @@ REACH = 96
 
 
 class Survey:
-    def __init__(self, graph: Graph) -> None:
-        self.calls = {node: spell(node) for node in graph.nodes}
+    def __init__(self, graph: Graph, memory: Memory) -> None:
+        self.calls = {node: memory.calls[node] for node in graph.nodes}
         self.position = {node: i for i, node in enumerate(graph.nodes)}
         self.mode = effects.modes(graph)
-        self.memory = effects.Memory(self.calls)
+        self.memory = memory
         self.readers: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
         """The nodes that use a node's elements, in graph order. Size queries and dead code are not among them."""
         for node, call in reversed(self.calls.items()):
@@ -108,6 +109,14 @@ class Survey:
                     if reader not in seen:
                         seen.add(reader)
                         heapq.heappush(waiting, (self.position[reader], reader))
+
+    def depends(self, late: Node, early: Node) -> bool:
+        """Whether `late` is computed from `early`."""
+        reached, node = {early}, early
+        while node is not late:
+            node = node.next
+            reached.update(() if reached.isdisjoint(self.operands(node)) else [node])
+        return late in reached
 
     def cone(self, output: Node, within: Container[Node]) -> list[Node]:
         """`output` and the nodes of `within` that it depends on through `within`, in graph order."""

@@ -10,5 +10,5 @@ HEADROOM = Code(
 SIZE = Code(
     "unknown-size",
     "A size of the site depends on a tensor's values, or cannot be read from the site's inputs.",
-    "None, unless the number of rows can be made independent of the data.",
+    "Make the number of rows independent of the data, if the model allows it.",
 )

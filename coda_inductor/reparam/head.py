@@ -93,7 +93,7 @@ class Head(NamedTuple):
         d_logits, d_rows = upstream
         if not tree.tensors(upstream):
             return
-        source, (weight, bias, adapter, dtype, *_) = self.source._replace(hints=saved[0]), self.linear
+        source, (weight, bias, _, dtype, *_) = self.source._replace(hints=saved[0]), self.linear
         backward = Backward(target, source, gradients, late=True)
         spans = chunks(weight.shape[0])
         n = norms.normalised(source, dtype) if gradients.wants(weight) else None
@@ -122,7 +122,7 @@ class Head(NamedTuple):
                 carried = launch(target, {"dn": store(accumulate(terms, [carried]), wide)})[0]["dn"]
             d_rows = _delayed(d_rows, [d_weight, carried, d_up[-1], d_low])
         gradients.add(weight, d_weight)
-        for whole, pieces in ((bias, d_bias), (adapter and adapter.weight, d_up)):
+        for whole, pieces in ((bias, d_bias), (self.linear.adapter and self.linear.adapter.weight, d_up)):
             if gradients.wants(whole):
                 gradients.add(whole, torch.cat([piece for piece in pieces if piece is not None]))
 
@@ -135,9 +135,9 @@ class Head(NamedTuple):
         return apply(self.scores_formula, [logits]) if self.scores_formula else logits
 
     def _piece(self, span: slice) -> Linear:
-        weight, bias, adapter, dtype, *_ = self.linear
-        adapter = adapter and adapter._replace(weight=adapter.weight[span])
-        return Linear(weight[span], None if bias is None else bias[span], adapter, dtype)
+        weight, bias, adapters, dtype, *_ = self.linear
+        adapters = tuple(adapter._replace(weight=adapter.weight[span]) for adapter in adapters)
+        return Linear(weight[span], None if bias is None else bias[span], adapters, dtype)
 
     def _slope(self, piece: Linear, span: slice, saved: Any, d_logits: Tensor | None, d: Statistics) -> Slope:
         _, stored, stored_z, logsumexp = saved

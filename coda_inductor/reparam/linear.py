@@ -213,7 +213,7 @@ class Backward:
         downs, d_lows = zip(*self._downs, strict=True)
         padding = -sum(down.shape[0] for down in downs) % _RANK_MULTIPLE
         weight = F.pad(torch.cat(downs), (0, 0, 0, padding))
-        return Linear(weight, None, None, dtype), F.pad(torch.cat(d_lows, 1), (0, padding))
+        return Linear(weight, None, (), dtype), F.pad(torch.cat(d_lows, 1), (0, padding))
 
     def input_gradient(
         self, terms: Sequence[Term], carried: Tensor | None = None, keep: torch.dtype | None = None

@@ -27,14 +27,18 @@ class Adapter(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """Once prepared, `weight` is an ``[out, in]`` view of this layer's features, in `dtype`."""
+    """Once prepared, `weight` is an ``[out, in]`` view of this layer's features in `dtype`. Adapters become one."""
 
     weight: Tensor
     bias: Tensor | None
-    adapter: Adapter | None
+    adapters: tuple[Adapter, ...]
     dtype: torch.dtype
     transposed: bool = False
     features: tuple[int, int] | None = None
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self.adapters[0] if self.adapters else None
 
 
 class Norm(NamedTuple):

@@ -1,6 +1,7 @@
 """Turns a region's operands, as the model stores them, into what a kernel reads."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,16 +46,18 @@ class Preparation:
         weight = self._features(linear, linear.weight, int(linear.transposed), linear.dtype)
         weight = weight.t() if linear.transposed else weight
         bias = None if linear.bias is None else self._features(linear, linear.bias, 0, linear.bias.dtype)
-        if (adapter := linear.adapter) is not None:
-            first = adapter.low if adapter.down is None else adapter.down
-            first = (first if is_constant(adapter.scale, 1) else first * adapter.scale).to(linear.dtype)
-            whole = adapter.weight.shape[0] == weight.shape[0]
-            up = adapter.weight.to(linear.dtype) if whole else self._features(linear, adapter.weight, 0, linear.dtype)
-            if adapter.down is None:
-                adapter = Adapter(first.reshape(-1, first.shape[-1]), up)
-            else:
-                adapter = Adapter(None, up, down=first)
-        return Linear(weight, bias, adapter, linear.dtype)
+        firsts, ups = [], []
+        for low, up, scale, down in linear.adapters:
+            first = low if down is None else down
+            first = (first if is_constant(scale, 1) else first * scale).to(linear.dtype)
+            firsts.append(first.reshape(-1, first.shape[-1]))
+            whole = up.shape[0] == weight.shape[0]
+            ups.append(up.to(linear.dtype) if whole else self._features(linear, up, 0, linear.dtype))
+        if not ups:
+            return Linear(weight, bias, (), linear.dtype)
+        inside, up = linear.adapters[0].down is not None, _joined(ups, 1)
+        adapter = Adapter(None, up, down=_joined(firsts, 0)) if inside else Adapter(_joined(firsts, 1), up)
+        return Linear(weight, bias, (adapter,), linear.dtype)
 
     def _features(self, linear: Linear, stored: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
         if linear.features is None:
@@ -66,5 +69,9 @@ class Preparation:
             edges = sorted({edge for other in alike for edge in other.features or ()})
             self._done[key] = edges, stored.to(dtype).split([b - a for a, b in itertools.pairwise(edges)], axis)
         edges, pieces = self._done[key]
-        own = pieces[slice(*map(edges.index, linear.features))]
-        return own[0] if len(own) == 1 else torch.cat(own, axis)  # several, where a weight is shared out in two ways
+        # Several, where a weight is shared out in two ways.
+        return _joined(pieces[slice(*map(edges.index, linear.features))], axis)
+
+
+def _joined(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), axis)

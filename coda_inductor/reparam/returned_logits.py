@@ -24,7 +24,7 @@ from coda_inductor.reparam.linear import plain
 from coda_inductor.reparam.operands import Input, Linear
 from coda_inductor.reparam.preparation import Preparation
 from coda_inductor.reparam.sites import Site
-from coda_inductor.reparam.splice import inside, reads_only_size
+from coda_inductor.reparam.splice import inside, reads_only_size, relays
 
 
 class _Place(NamedTuple):
@@ -59,8 +59,9 @@ def detached_if_possible(site: Site, *, root: bool) -> Site:
     if not isinstance(head := site.region, Head):
         return site
     own = inside(site.input, tree.find(head, Node), site.outputs)
+    staying = relays(own, site.outputs)
     operands = tree.find(_recipe(head), Node)
-    for user in site.outputs[0].users:
+    for user in (user for node in (site.outputs[0], *staying) for user in node.users):
         if user.op == "output":
             if not root or not all(isinstance(example(_carrier(node)), Tensor) for node in operands):
                 return site

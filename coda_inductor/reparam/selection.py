@@ -114,7 +114,7 @@ def _reductions(match: Projection) -> Iterator[Projection]:
         for dropped in itertools.combinations(features, count):
             norm = None if _NORM in dropped else match.norm
             reduced = Projection(norm, tuple(kept for branch in match.branches for kept in _without(branch, dropped)))
-            if sites.kinds(reduced):
+            if norm or not all(isinstance(branch, Plain) for branch in reduced.branches):
                 yield reduced
 
 

@@ -43,7 +43,7 @@ def kinds(projection: matches.Projection) -> list[tuple[Kind, Source]]:
     """The sites that a report counts."""
     found: list[tuple[Kind, Source]] = [(projection.norm.kind, projection.norm.source)] if projection.norm else []
     for branch in projection.branches:
-        if not isinstance(branch, matches.Plain) and not (branch.kind == "rope" and "rope" in dict(found)):
+        if not isinstance(branch, matches.Plain) and getattr(branch, "counts", True):
             found.append((branch.kind, branch.source))
     return found
 
@@ -128,9 +128,8 @@ def _held(node: Any) -> Any:
 
 
 def _linear(match: matches.Linear) -> Linear:
-    found = match.adapter
-    adapter = Adapter(_held(found.low), _held(found.weight), found.scale, _held(found.down)) if found else None
-    return Linear(_held(match.weight), _held(match.bias), adapter, match.dtype, match.transposed, match.features)
+    adapters = tuple(Adapter(_held(x.low), _held(x.weight), x.scale, _held(x.down)) for x in match.adapters)
+    return Linear(_held(match.weight), _held(match.bias), adapters, match.dtype, match.transposed, match.features)
 
 
 def _norm(match: matches.Norm) -> Norm:

@@ -47,6 +47,18 @@ def inside(start: Node, inputs: Iterable[Node], outputs: Sequence[Node], foreign
     return list(derived)[1:]
 
 
+def relays(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
+    """Those of `nodes` that lead from one of `outputs` to a reader outside, such as a cast that a metric reads too."""
+    derived, found = set(outputs), set[Node]()
+    for node in nodes:
+        derived.update([node] if derived.intersection(_values_read(node)) else ())
+    for node in reversed(nodes):
+        readers = (user for user in node.users if node in _values_read(user) and not reads_only_size(user))
+        if node in derived and node not in outputs and any(user in found or user not in nodes for user in readers):
+            found.add(node)
+    return found
+
+
 class Splice:
     """The replacement of the nodes between `start` and `outputs`. Constructing it changes nothing, and may refuse."""
 
@@ -62,7 +74,8 @@ class Splice:
         anchor = next((node for node in self.inside if node > last), None)
         if anchor is None:
             raise Refusal(ORDER, f"the results are complete before {source(last)} has made an operand")
-        self.anchor = anchor
+        self.anchor, staying = anchor, relays(self.inside, outputs)
+        self.inside = [node for node in self.inside if node not in staying]
         self.waiting = early_readers(outputs, anchor, self._outside_readers)
         for reader in self.waiting:
             early = (user for user in reader.users if reads_only_size(user) and user < anchor)

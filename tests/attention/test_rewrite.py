@@ -1,5 +1,8 @@
 """What the rewrite does to a graph: which calls it takes, where it classifies, and what the backward keeps."""
 
+import functools
+
+import extension
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from coda_inductor.attention import ops, origin
-from coda_inductor.attention.inserted import attend_one_query, attend_unmasked
+from coda_inductor.attention.inserted import attend_one_query, attend_unmasked, copy_heads
 from coda_inductor.attention.rewrite import CACHEABLE
 from coda_inductor.graphs import example
 
@@ -38,7 +41,7 @@ def agrees(function, qkv, *rest, then="eager", **options):
 
 
 def inserted(backend):
-    return [node for node in backend.graphs[-1].graph.nodes if node.target in CACHEABLE]
+    return [node for node in backend.graphs[-1].graph.nodes if node.target in set(CACHEABLE) - {copy_heads}]
 
 
 def band(n, width):
@@ -166,8 +169,44 @@ def test_the_backward_keeps_neither_the_mask_nor_repeated_heads():
     compiled(*qkv, mask)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         out = compiled(*qkv, mask)
-    large = {x.data_ptr() for x in saved if x.numel() >= qkv[1].numel()}
-    assert large == {x.data_ptr() for x in (*qkv, out)}
+    large = sorted(x.numel() for x in saved if x.numel() >= qkv[1].numel())
+    assert large == sorted(x.numel() for x in (*qkv, out))
+
+
+@pytest.mark.parametrize("spelling", extension.WRITES)
+def test_a_constant_mask_written_in_any_spelling(spelling):
+    def layer(q, k, v):
+        mask = torch.ones(N, N, dtype=torch.bool)
+        mask[0, -1] = False
+        extension.WRITES[spelling](mask)
+        return attention(q, k, v, mask | torch.eye(N, dtype=torch.bool))
+
+    assert agrees(layer, operands(N)).served().keys() & {"causal", "segments", "blocks"}
+
+
+@pytest.mark.parametrize("where", ["in the graph", "by the caller", "through a result"])
+def test_keys_that_are_written_after_the_call(where):
+    """Eager's backward reads their repeat, which is a copy."""
+
+    def layer(q, k, v, mask):
+        k, v = (k, v) if where == "by the caller" else (k * 1, v * 1)
+        out = attention(q, k, v, mask)
+        if where == "in the graph":
+            k.view(-1)[::2] = 0
+            return out + k.sum()
+        return out, k
+
+    def caller(function, q, k, v):
+        k = k * 1
+        result = function(q, k, v, mask_of("packed"))
+        if where != "in the graph":
+            result[1].mul_(2)
+        return result if where == "in the graph" else result[0]
+
+    backend, qkv = Rewriter("inductor"), operands(N)
+    calls = torch.compile(layer, backend=backend, fullgraph=True), layer
+    assert_close(*(with_gradients(functools.partial(caller, call), qkv) for call in calls), **EXACT)
+    assert example(inserted(backend)[-1].args[1]).shape[1] == 2
 
 
 REPEATS = {

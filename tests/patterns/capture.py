@@ -4,7 +4,8 @@ import torch
 
 from coda_inductor.patterns.find import find
 from coda_inductor.patterns.matches import Loss, Map, Matches, Rope
-from coda_inductor.transform import read_floats_first
+from coda_inductor.patterns.normal import normalise
+from coda_inductor.patterns.replay import Replays
 
 
 def capture(function, *args, dynamic=False, disabled=frozenset(), **kwargs):
@@ -12,11 +13,12 @@ def capture(function, *args, dynamic=False, disabled=frozenset(), **kwargs):
     found = []
 
     def backend(module, _):
-        read_floats_first(module.graph)
-        before = str(module.graph)
-        bodies = (body for body in module.modules() if isinstance(body, torch.fx.GraphModule))
-        found.extend(find(body.graph, disabled) for body in bodies)
-        assert str(module.graph) == before
+        for body in (body for body in module.modules() if isinstance(body, torch.fx.GraphModule)):
+            memory = normalise(body.graph, Replays())
+            before = str(body.graph)
+            found.append(find(body.graph, memory, disabled))
+            assert str(body.graph) == before
+            body.recompile()
         return module
 
     torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)(*args, **kwargs)
@@ -31,7 +33,7 @@ def kinds(matches):
     for projection in matches.projections:
         branches = projection.branches
         found += [projection.norm.kind] if projection.norm else []
-        found += ["rope"] if any(isinstance(branch, Rope) for branch in branches) else []
+        found += ["rope" for branch in branches if isinstance(branch, Rope) and branch.counts]
         found += ["loss" for branch in branches if isinstance(branch, Loss)]
         found += [branch.kind for branch in branches if isinstance(branch, Map)]
     return sorted(found)

@@ -76,4 +76,4 @@ def test_lora_on_every_layer(dropout):
     assert_matched(matches, WHOLE | {"rmsnorm": WHOLE["rmsnorm"] - kept}, ["rmsnorm:second-reader"] * kept)
     linears = [linear for projection in matches.projections[:-1] for b in projection.branches for linear in b.linears]
     linears += [residual.linear for residual in matches.residuals]
-    assert [linear.adapter.scale for linear in linears] == [3.0] * 7 * LAYERS
+    assert [linear.adapters[0].scale for linear in linears] == [3.0] * 7 * LAYERS

@@ -21,6 +21,7 @@ from coda_inductor.graphs import example
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.find import find
 from coda_inductor.patterns.matches import Plain, Rope
+from coda_inductor.patterns.memory import Memory
 
 
 def matches_of(name, **options):
@@ -154,7 +155,7 @@ def test_a_changing_multiplier_adds_no_guard(t):
     graphs = []
 
     def backend(module, _):
-        graphs.append(find(module.graph))
+        graphs.append(find(module.graph, Memory(module.graph)))
         return module
 
     compiled = torch.compile(model, backend=backend, dynamic=True)
@@ -184,7 +185,7 @@ def test_the_work_grows_linearly_with_depth(t):
             events = []
             sys.setprofile(lambda *_: events.append(None))
             try:
-                matches = find(module.graph)
+                matches = find(module.graph, Memory(module.graph))
             finally:
                 sys.setprofile(None)
             assert len(matches.residuals) == depth

@@ -109,6 +109,8 @@ def hook(block, pick, values):
 def write(block, pick, values):
     name = _value(block, pick, values)
     writes = ["{0}.mul_(2)", "{0}[..., 1] = 0", "{0}[0].add_(1)", "{0} += 1", "{0}.detach().neg_()", "{0}.data.mul_(2)"]
+    writes += ["torch.ops.coda_tests.lower({0}.detach())", "quietly_lower({0})", "torch._foreach_zero_([{0}.data])"]
+    writes += ["torch.sin({0}.detach() * 2, out={0}.detach())", "{0}.contiguous()[0] = 1"]
     _insert(block, pick, name, pick([*writes, "with torch.no_grad(): {0}.mul_(2)"]).format(name))
 
 
@@ -186,6 +188,8 @@ CHANGES = {
         "{0}[:1].expand_as({0})",
         "{0}[..., :1].expand_as({0})",
         "{0}.flatten().view({0}.shape)",
+        "{0}.as_strided({0}.shape, {0}.stride())",
+        "{0}.as_strided({0}.shape, {0}.stride(), 0)",
     ),
     "permutation": _passing_through(
         "{0}.mT",

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from extension import quietly_lower
 from torch.utils.checkpoint import checkpoint
 
 
@@ -37,6 +38,7 @@ class Caller(NamedTuple):
 
 def define(source):
     scope = {"torch": torch, "F": F, "checkpoint": checkpoint, "Reversed": Reversed, "doubled": lambda x: x * 2}
+    scope["quietly_lower"] = quietly_lower
     exec(source, scope)
     return scope["block"]
 

@@ -49,7 +49,7 @@ def input_written_through_a_view(t):
     x = t.cos.clone()
     normed = F.rms_norm(x, (8,))
     x.view(-1)[:8].zero_()
-    return F.linear(normed, t.w)
+    return F.linear(normed, t.w), x
 
 
 @case(declined="rmsnorm:in-place-write")
@@ -77,7 +77,7 @@ def weight_written_between_the_layers(t):
         return F.silu(gate) * F.linear(t.x, weight)
 
 
-@case(declined="gated:in-place-write")
+@case("gated")
 def temporary_read_again_after_a_write(t):
     gate = F.linear(t.x, t.w)
     before = gate + 1
@@ -88,11 +88,11 @@ def temporary_read_again_after_a_write(t):
 @case(declined="gated:in-place-write")
 def result_written(t):
     hidden = swiglu(t.x, t)
-    hidden[0] = 0
+    hidden[0].zero_()
     return hidden
 
 
-@case()
+@case(declined="gated:gate-path")
 def gate_hooked(t):
     gate = F.linear(t.x, t.w)
     gate.register_hook(doubled)

@@ -76,7 +76,7 @@ def split_and_returned_whole(t):
     return F.silu(z[..., 8:]) * z[..., :8], z
 
 
-@case()
+@case(declined="gated:gate-path")
 def chunked_along_tokens(t):
     gate, up = F.linear(t.x, t.w).chunk(2, dim=1)
     return F.silu(gate) * up
@@ -162,3 +162,31 @@ def adapter_in_fp32(t):
 @case("residual")
 def adapter_subtracted_from(t):
     return F.gelu(torch.add(F.linear(F.linear(t.x, t.down), t.up), F.linear(t.x, t.w), alpha=3))
+
+
+@case("rmsnorm gated")
+def two_adapters_at_once(t):
+    def adapted(x, weight):
+        first = F.linear(x, weight) + F.linear(F.linear(x, t.down), t.up) * t.scale
+        return first + F.linear(F.linear(x, t.v), t.u) * 2
+
+    normed = rms(t.x, t.gain)
+    return F.silu(adapted(normed, t.w)) * adapted(normed, t.u)
+
+
+@case("residual", dtype=torch.bfloat16)
+def two_adapters_in_fp32(t):
+    y, wide = F.linear(t.x, t.w), t.x.float()
+    for down, up in ((t.down, t.up), (t.v, t.u)):
+        y = y + F.linear(F.linear(wide, down.float()), up.float()) * t.scale
+    return t.y + y.bfloat16()
+
+
+@case("gated")
+def by_einsum(t):
+    return F.silu(torch.einsum("...i, io -> ...o", t.x, t.w)) * torch.einsum("oi,bti->bto", [t.u, t.x])
+
+
+@case(declined="gated:gate-path")
+def einsums_that_are_no_layers(t):
+    return F.silu(torch.einsum("bti,to->bio", t.x, t.w)) * torch.einsum("bti,ii->bti", t.x, t.u)

@@ -169,12 +169,12 @@ def gather_minus_logsumexp(t):
     return torch.gather(scores, dim=-1, index=t.labels.unsqueeze(-1)) - scores.logsumexp(-1, keepdim=True)
 
 
-@case()
+@case(declined="loss:loss-axis")
 def log_softmax_over_tokens(t):
     return F.linear(t.x, t.w).log_softmax(1).gather(2, t.labels[..., None])
 
 
-@case()
+@case(declined="loss:loss-options")
 def gather_from_some_rows(t):
     return head(t).log_softmax(-1).gather(2, t.labels[:, 1:, None])
 
@@ -205,3 +205,84 @@ def rows_sliced_after_their_axis_moved(t):
 @case(declined="loss:loss-without-head")
 def logits_from_outside(t):
     return flat_loss(t.x[:, 1:], t.labels[:, 1:])
+
+
+@case("rmsnorm loss")
+def temperature_in_place_on_shifted_rows(t):
+    scores = F.linear(rms(t.x, t.gain), t.vocabulary)[:, :-1]
+    scores.div_(0.7)
+    return scores.log_softmax(-1).gather(-1, t.labels[:, 1:, None])
+
+
+@case("loss", dtype=torch.bfloat16)
+def in_place_from_the_head_to_the_scalar(t):
+    scores = head(t).mul_(0.5).float()
+    scores /= t.scale
+    losses = flat_loss(scores, t.labels, reduction="none")
+    losses[:2] = 0
+    total = losses.mul_(t.cos.flatten()[:16]).sum()
+    total /= 14
+    return total
+
+
+@case("loss")
+def z_loss_added_in_place(t):
+    logits = head(t)
+    loss = flat_loss(logits, t.labels)
+    loss += logits.logsumexp(-1).square().mean().mul_(0.1)
+    return loss
+
+
+@case("loss", dtype=torch.bfloat16)
+def accuracy_from_the_fp32_scores(t):
+    scores = head(t).float()
+    return flat_loss(scores, t.labels), (scores.argmax(-1) == t.labels).float().mean()
+
+
+@case("rmsnorm loss", dtype=torch.bfloat16)
+def accuracy_before_the_labels_are_shifted(t):
+    scores = F.linear(rms(t.x, t.gain), t.vocabulary).float()[:, :-1].reshape(-1, 11)
+    with torch.no_grad():
+        guesses = scores.argmax(-1)
+    return F.cross_entropy(scores, F.pad(t.labels, (0, 1))[:, 2:].flatten()), guesses
+
+
+@case("loss")
+def scaled_scores_also_give_a_penalty(t):
+    scores = head(t) / t.scale
+    return flat_loss(scores, t.labels) + scores.square().mean()
+
+
+@case("loss")
+def scores_made_before_late_labels_and_read_after(t):
+    scores = head(t) / t.scale
+    return flat_loss(scores, t.y.argmax(-1)) + scores.square().mean()
+
+
+@case("loss")
+def entropy_as_a_metric(t):
+    normalised = head(t).log_softmax(-1)
+    picked = normalised.gather(2, t.labels[..., None])
+    with torch.no_grad():
+        return picked, (normalised.exp() * normalised).sum()
+
+
+@case("rmsnorm loss")
+def head_by_einsum(t):
+    return flat_loss(torch.einsum("btd,vd->btv", rms(t.x, t.gain), t.vocabulary), t.labels)
+
+
+@case("residual", "loss:loss-without-head")
+def head_by_a_batched_einsum(t):
+    return flat_loss(torch.einsum("btd,bvd->btv", t.x + F.linear(t.x, t.w), t.y), t.labels)
+
+
+@case(declined="loss:loss-path")
+def temperature_for_each_sequence(t):
+    scores = head(t) / t.cos[:2, :1, None]
+    return scores.gather(-1, t.labels[..., None]) - scores.logsumexp(-1, keepdim=True), scores.log_softmax(-1)
+
+
+@case(declined="loss:loss-without-head")
+def log_probabilities_of_each_sequence_from_outside(t):
+    return tuple(t.x[i].log_softmax(-1).gather(-1, t.labels[i, :, None]) for i in range(2))

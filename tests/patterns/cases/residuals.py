@@ -72,7 +72,7 @@ def accumulated_into_the_layers_result(t):
     return z
 
 
-@case(declined="residual:in-place-write")
+@case("residual")
 def accumulated_into_the_stream(t):
     h = t.x * 2
     h += F.linear(t.y, t.w)

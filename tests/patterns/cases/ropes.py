@@ -140,7 +140,7 @@ def halves_of_the_tokens(t):
     return q * t.cos + torch.cat((-q[:, :, 4:], q[:, :, :4]), 2) * t.sin
 
 
-@case()
+@case(declined="rope:rope-path")
 def sum_with_alpha(t):
     q = queries(t)
     return torch.add(q * t.cos, rotate_half(q) * t.sin, alpha=2)
@@ -182,7 +182,7 @@ def layer_norm_of_each_head(t):
     return rotate(F.layer_norm(queries(t), (8,), t.head_gain, t.shift), t.cos, t.sin)
 
 
-@case()
+@case(declined="rmsnorm:norm-feeds-no-linear")
 def norm_on_one_side_only(t):
     q = queries(t)
     return rms(q, t.head_gain) * t.cos + rotate_half(q) * t.sin
@@ -200,7 +200,7 @@ def layer_norm_over_all_heads_behind_a_norm(t):
     return rotate(heads(q), t.cos, t.sin), rotate(heads(k), t.cos, t.sin), v.cumsum(1)
 
 
-@case(declined="rope:rope-path rmsnorm:norm-feeds-no-linear rmsnorm:norm-feeds-no-linear")
+@case(declined="rope:rope-path rmsnorm:norm-feeds-no-linear")
 def norm_over_all_heads_and_of_each(t):
     return rotate(rms(heads(rms(F.linear(t.x, t.wq), t.wide_gain)), t.head_gain), t.cos, t.sin)
 
@@ -293,3 +293,30 @@ def table_computed_after_the_values_are_viewed_without_gradient(t):
     with torch.no_grad():
         v = v.clone()
     return rotate(q, t.cos * 2, t.sin), v
+
+
+@case(declined="rope:rope-path")
+def behind_layers_that_are_not_plain(t):
+    q, k = (heads(F.linear(t.x, weight) * t.wide_gain) for weight in (t.wq, t.wk))
+    return rotate(q, t.cos, t.sin), rotate(k, t.cos, t.sin)
+
+
+@case(declined="rope:rope-path")
+def only_the_queries_match(t):
+    return rotate(queries(t), t.cos, t.sin), rotate(heads(F.linear(t.x, t.wk)).cumsum(2), t.cos, t.sin)
+
+
+@case("rope")
+def queries_and_keys_from_different_rows(t):
+    return rotate(queries(t), t.cos, t.sin), rotate(heads(F.linear(t.y, t.wk)), t.cos, t.sin)
+
+
+@case(declined="rope:rope-path rope:rope-path")
+def two_attentions_on_inputs(t):
+    first = rotate(t.x[:, None], t.cos, t.sin) @ rotate(t.y[:, None], t.cos, t.sin)
+    return rotate(first, t.cos, t.sin)
+
+
+@case(declined="rmsnorm:norm-feeds-no-linear")
+def norm_of_each_head_and_no_rotation(t):
+    return rms(queries(t), t.head_gain).cumsum(2)

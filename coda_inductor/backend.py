@@ -1,24 +1,28 @@
 """``torch.compile(model, backend="coda")``: options, then the pass, then Inductor."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
+from coda_inductor import operators
 from coda_inductor import torch_private as private
 from coda_inductor.cache_key import cache_key
 from coda_inductor.debug import dump, snapshot
 from coda_inductor.debug.log import Log
-from coda_inductor.lowering import op
 from coda_inductor.lowering.peepholes import apply as peepholes
 from coda_inductor.options import Options, split
-from coda_inductor.reparam import ops
 from coda_inductor.reparam.checkpoints import save_block_outputs
+from coda_inductor.reparam.saved import separate
 from coda_inductor.transform import CACHEABLE, Transformed, transform
 
 _CACHEABLE = "unsafe_marked_cacheable_functions"
 _JOINT_PASS = "joint_custom_post_pass"
+_PARTITIONER = "custom_partitioner_fn"
 _LAST_PASS = "post_grad_custom_post_pass"
+_NO_REUSE = {"inplace_buffers": False, "allow_buffer_reuse": False}
+"""A nested region may save its own argument. Inductor misses that alias, and would give the buffer to another value."""
 
 
 class Backend:
@@ -39,22 +43,24 @@ class Backend:
     ) -> Callable[..., Any]:
         ours, others = split(options)
         settings = private.inductor_settings(mode, others)
-        cudagraphs = bool(private.inductor_setting("triton.cudagraphs", settings))
+        cudagraphs = private.uses_cuda_graphs(module, settings)
         self._used_cuda_graphs |= cudagraphs
         search = bool(private.inductor_setting("max_autotune", settings))
+        saved_alone = private.is_precompiling()
 
         dumping = ours.dump and (dump.into(ours.dump), snapshot.Snapshot.of(module))
-        transformed = transform(module, ours, cudagraphs=cudagraphs, search=search)
+        transformed = transform(module, ours, cudagraphs=cudagraphs, search=search, wrapped=not saved_alone)
         self._log.graph(module, ours, transformed)
-        settings |= _settings_for(transformed, ours, settings)
+        settings |= _settings_for(transformed, ours, settings, saved_alone)
+        if transformed.fused and transformed.watch.trains and private.calls_nested_regions(module):
+            settings |= _NO_REUSE
         after = snapshot.code(module) if dumping else ""
-        op.call_directly()
-        ops.call_directly()
+        operators.call_directly()
         compiled = private.compile_with_inductor(module, inputs, settings, name)
         if dumping:  # only now, because Inductor may make Dynamo start this graph again
             destination, before = dumping
             destination.add(before, after, transformed)
-        return transformed.wrap(compiled)
+        return private.serialisable(compiled) if saved_alone else transformed.wrap(compiled)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
@@ -64,13 +70,18 @@ class Backend:
             self._used_cuda_graphs = False
 
 
-def _settings_for(transformed: Transformed, options: Options, settings: dict[str, Any]) -> dict[str, Any]:
-    """What Inductor needs for this graph, on top of the user's own values of the same settings."""
+def _settings_for(transformed: Transformed, options: Options, settings: dict[str, Any], alone: bool) -> dict[str, Any]:
+    """What Inductor needs for this graph, on top of the user's own values of the same settings.
+
+    A graph that may run `alone` has no watch on the caller's writes, so it saves copies of what those could reach.
+    """
     if not transformed.fused:
         return {}
-    key = cache_key(options, transformed)
+    key = cache_key(options, transformed) + "-alone" * alone
     functions = {f"{function.__module__}.{function.__name__}": key for function in CACHEABLE}
     needed = {_CACHEABLE: private.inductor_setting(_CACHEABLE, settings) | functions}
+    existing = private.inductor_setting(_PARTITIONER, settings)
+    needed[_PARTITIONER] = private.with_partition_pass(existing, functools.partial(separate, copies=alone), key)
     if transformed.checkpointed:
         existing = private.inductor_setting(_JOINT_PASS, settings)
         needed[_JOINT_PASS] = private.with_graph_pass(existing, save_block_outputs, key)

@@ -5,6 +5,8 @@ import hashlib
 from importlib import metadata
 from pathlib import Path
 
+import torch
+
 from coda_inductor.options import Options
 from coda_inductor.transform import Transformed
 
@@ -14,7 +16,15 @@ _LIBRARIES = ("triton", "nvidia-cutlass-dsl", "apache-tvm-ffi")
 def cache_key(options: Options, transformed: Transformed) -> str:
     """The launches' plans are in it, so it also changes when a kernel family stops or starts working."""
     plans = sorted({launch.plan.dumps() for launch in transformed.launches if launch.plan})
-    facts = (installation(), options.kernels, sorted(options.disable), sorted(map(repr, transformed.targets)), plans)
+    attention = torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cuda.mem_efficient_sdp_enabled()
+    facts = (
+        installation(),
+        attention,
+        options.kernels,
+        sorted(options.disable),
+        sorted(map(repr, transformed.targets)),
+        plans,
+    )
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

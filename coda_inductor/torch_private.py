@@ -65,6 +65,26 @@ def write_count(value: torch.Tensor) -> int:
     return value._version
 
 
+def base_of(value: torch.Tensor) -> torch.Tensor | None:
+    return value._base
+
+
+def saved_tensors(node: Any) -> list[Any]:
+    """What the backward of a compiled graph has kept, as a hook has packed it if there is one. Nothing is unpacked."""
+    checked = [saved.data for saved in getattr(node, "_raw_saved_tensors", ())]
+    return [*checked, *getattr(node, "_tensors_no_vc_check", ())]
+
+
+dispatch_modes = torch._C._len_torch_dispatch_stack
+
+CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"
+"""Where in its `meta` a checkpointed body keeps its `context_fn`."""
+
+
+def is_shown_to_policies(op: Any) -> bool:
+    return op not in torch.utils.checkpoint.SAC_IGNORED_OPS
+
+
 def is_higher_order(target: object) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
@@ -178,6 +198,25 @@ def compile_with_inductor(module: Any, inputs: Sequence[Any], settings: dict[str
     return inductor(module, inputs, config_patches=settings, **({"compile_region_name": name} if name else {}))
 
 
+def uses_cuda_graphs(module: torch.fx.GraphModule, settings: dict[str, Any]) -> bool:
+    """By ``override_cudagraphs``, or else by the settings."""
+    forced = getattr(module.meta.get("cudagraph_annotation"), "fwd", None)
+    return bool(inductor_setting("triton.cudagraphs", settings) if forced is None else forced)
+
+
+def is_precompiling() -> bool:
+    """Whether PyTorch may save AOTAutograd's function, and later run it without what the backend put around it."""
+    return bool(torch._functorch.config.bundled_autograd_cache or torch._dynamo.config.caching_precompile)
+
+
+def serialisable(compiled: Any) -> Any:
+    """Inductor's function as ``aot_compile`` wants it, if that is who asks."""
+    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+
+    asked = torch._functorch.config.bypass_autograd_cache_key and getattr(compiled, "serialize", None)
+    return BundledAOTAutogradSerializableCallable(compiled) if asked else compiled
+
+
 def reset_cuda_graphs() -> None:
     from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
@@ -200,6 +239,42 @@ def with_graph_pass(existing: Any, function: Callable[[torch.fx.Graph], None], i
             return (*identities, identity) if all(identities) else None
 
     return Pass()
+
+
+def with_partition_pass(existing: Any, function: Callable[[torch.fx.Graph, int, Any], None], identity: str) -> Any:
+    """A value for Inductor's custom partitioner, which runs the `existing` or the usual one, and then `function`.
+
+    That gets the forward's graph, how many of its results are not saved ones, and the positions of its parameters.
+    """
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch._inductor.custom_graph_pass import CustomPartitionerFn
+
+    class Partitioner(CustomPartitionerFn):
+        def __call__(self, gm: Any, joint_inputs: Any, **settings: Any) -> Any:
+            forward, backward = (existing or min_cut_rematerialization_partition)(gm, joint_inputs, **settings)
+            function(forward.graph, settings["num_fwd_outputs"], settings.get("static_lifetime_input_indices") or ())
+            forward.recompile()
+            return forward, backward
+
+        def uuid(self) -> Any:
+            return (existing.uuid() and (existing.uuid(), identity)) if existing else identity
+
+        def __reduce__(self) -> Any:  # Unlike a pass, it is pickled into the cache's key.
+            return (repr, (self.uuid(),)) if self.uuid() else super().__reduce__()
+
+        def __deepcopy__(self, memo: Any) -> Any:
+            return self
+
+    return Partitioner()
+
+
+def calls_nested_regions(module: torch.fx.GraphModule) -> bool:
+    graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
+    return any(graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph) for graph in graphs)
+
+
+def ends_in_graph_break(module: torch.fx.GraphModule) -> bool:
+    return bool(getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False))
 
 
 def is_cut_by_ddp(module: torch.fx.GraphModule) -> bool:

@@ -22,9 +22,9 @@ from coda_inductor.patterns.matches import Matches
 from coda_inductor.patterns.memory import Memory
 from coda_inductor.patterns.normal import normalise
 from coda_inductor.patterns.replay import Replays
-from coda_inductor.reparam import call, sites
-from coda_inductor.reparam.overwrites import Boundary, Watched, watching
-from coda_inductor.reparam.returned_logits import Logits, reattaching
+from coda_inductor.reparam import call, policies, sites
+from coda_inductor.reparam.overwrites import Watch
+from coda_inductor.reparam.returned_logits import Logits, reattached
 from coda_inductor.reparam.rewrite import Record, rewrite
 from coda_inductor.reparam.trial import Trials
 
@@ -34,6 +34,7 @@ CACHEABLE = (*call.CACHEABLE, *attention.CACHEABLE)
 
 @dataclass
 class Transformed:
+    watch: Watch
     fused: list[Fused] = field(default_factory=list)
     declined: list[Declined] = field(default_factory=list)
     regions: dict[str, list[Record]] = field(default_factory=dict)
@@ -42,7 +43,6 @@ class Transformed:
     checkpointed: bool = False
     """Whether a region lies in a checkpointed body."""
     logits: list[Logits] = field(default_factory=list)
-    watched: Watched = field(default_factory=Watched)
 
     @property
     def launches(self) -> list[Launch]:
@@ -51,7 +51,15 @@ class Transformed:
 
     def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """The rewritten graph may have more results than the original. This gives `compiled` the original's."""
-        return reattaching(watching(compiled, self.watched), self.logits)
+        watch, logits = self.watch, self.logits
+
+        def run(*arguments: Any) -> Any:
+            computed = compiled(*arguments)
+            results = reattached(logits, arguments, computed)
+            watch.start(arguments, computed, results)
+            return tuple(results[: watch.results])
+
+        return run if watch.trains else compiled
 
 
 def transform(
@@ -61,14 +69,19 @@ def transform(
     *,
     cudagraphs: bool = False,
     search: bool = False,
+    wrapped: bool = True,
 ) -> Transformed:
-    """`target` defaults to each site's own device. Raises `KernelUnavailable` if a forced family cannot run there."""
-    result, trials = Transformed(), Trials(target or options.kernels, search=search)
+    """`target` defaults to each site's own device. Raises `KernelUnavailable` if a forced family cannot run there.
+
+    Unless it will be `wrapped`, the graph keeps its results, and all of them their gradients.
+    """
+    trials = Trials(target or options.kernels, search=search)
     bodies = list(_bodies(module, "", (), set()))
     twice = any(_differentiates_twice(body.graph) for _, body, _ in bodies)
     replays = Replays()
     memories = {} if options.disable >= set(KINDS) else _memories([body for _, body, _ in bodies], replays)
-    boundary, reread = Boundary.of(module.graph), set()
+    result = Transformed(Watch(module.graph))
+    operations = [policies.remember(body, replays) for _, body, _ in bodies]
     for path, body, callers in bodies if memories else ():
         found = find(body.graph, memories[body], options.disable)
         result.declined += found.declined
@@ -78,11 +91,12 @@ def transform(
         if twice:
             result.declined += _refuse(found, "the graph calls `autograd.grad` with `create_graph=True`")
             continue
-        done = rewrite(body.graph, found, trials, root=body is module)
+        done = rewrite(body.graph, found, trials, root=wrapped and body is module)
         result.fused += [site for record in done.records for site in record.sites]
         result.declined += done.declined
         result.logits += done.logits
-        reread |= done.reread
+        result.watch.reread |= done.reread
+        result.watch.stand_ins |= {i: logits.positions[0] for logits in done.logits for i in logits.appended}
         if done.records:
             result.regions[path] = done.records
             result.checkpointed |= CHECKPOINT in callers
@@ -92,7 +106,9 @@ def transform(
         masks = attention.rewrite(module, cudagraphs=cudagraphs, replays=replays)
         result.fused += [finding for finding in masks if isinstance(finding, Fused)]
         result.declined += [finding for finding in masks if isinstance(finding, Declined)]
-    result.targets, result.watched = trials.targets, boundary.watched(reread)
+    for (path, body, _), own in zip(bodies, operations, strict=True):
+        policies.honour(body, own, {record.name: record.replaced for record in result.regions.get(path, ())})
+    result.targets = trials.targets
     return result
 
 

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from coda_inductor import cache_key, torch_private
 from coda_inductor.epilogue.reference import rounded
+from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam import slices
 
 
@@ -104,18 +105,57 @@ def test_a_forced_family_that_cannot_run_is_an_error():
         torch.compile(activation, backend="coda", options={"coda.kernels": "cute"})(*operands())
 
 
-def test_one_warning_when_linear_layers_fuse_nothing(settings, caplog):
-    def unfusable(x, w):
-        return F.linear(F.rms_norm(x, (4, 16)), w)
+def unfusable(x, w):
+    return F.linear(F.rms_norm(x, (4, 16)), w)
 
-    with caplog.at_level(logging.WARNING, "coda_inductor"):
-        torch.compile(activation, backend="coda")(*operands())
-        torch.compile(lambda x, w: x.sin() + w.sum(), backend="coda")(*operands())
-        assert not caplog.records
-        torch.compile(unfusable, backend="coda")(*operands())
-        torch.compile(lambda x, w: F.linear(x, w), backend="coda")(*operands())
-    (record,) = caplog.records
-    assert "fused nothing" in record.message and "norm-axis" in record.message
+
+def warnings_of(caplog, *functions, kernels="reference"):
+    for function in functions:
+        torch.compile(function, backend="coda", options={"coda.kernels": kernels})(*operands())
+    return [record.message for record in caplog.records if record.name.startswith("coda")]
+
+
+def test_one_warning_when_linear_layers_fuse_nothing(settings, caplog):
+    (message,) = warnings_of(caplog, lambda x, w: x.sin() + w.sum(), unfusable, lambda x, w: F.linear(x, w))
+    assert "coda fused nothing" in message and "norm-axis" in message
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_no_warning_where_the_layers_fuse_in_another_graph(settings, caplog, order):
+    first, second = (activation, F.linear)[::order]
+
+    def model(x, w):
+        x = first(x, w)
+        torch._dynamo.graph_break()
+        return second(x, w)
+
+    assert warnings_of(caplog, model) == []
+    assert len(settings) == 2
+
+
+def test_another_model_that_is_refused_still_warns(settings, caplog):
+    (message,) = warnings_of(caplog, activation, unfusable)
+    assert "norm-axis" in message and "coda fused nothing" not in message
+
+
+def test_the_cpu_is_said_once_to_be_for_checking(settings, caplog):
+    (message,) = warnings_of(caplog, activation, lambda x, w: F.gelu(F.linear(x, w)), kernels="auto")
+    assert "not for speed" in message
+
+
+@pytest.mark.parametrize(
+    ("device", "hip", "name"), [("cuda", "7.0", "ROCm"), ("xpu", None, "xpu"), ("mps", None, "mps")]
+)
+def test_other_devices_are_left_to_inductor(settings, caplog, monkeypatch, tmp_path, device, hip, name):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.version, "hip", hip)
+        target = Target.on(torch.device(device), "auto")
+    monkeypatch.setattr(Target, "on", lambda *_: target)
+    monkeypatch.setenv("CODA_DUMP", str(tmp_path))
+    (message,) = warnings_of(caplog, activation, lambda x, w: F.gelu(F.linear(x, w)), kernels="auto")
+    assert name in message and "Inductor" in message
+    assert (fused_in(tmp_path), settings) == ([{}, {}], [{}, {}])
+    assert (tmp_path / "report.json").read_text().count('"kernel-device"') == 2
 
 
 def test_a_checkpoint_that_dynamo_cannot_trace_is_reported(settings, caplog):

@@ -24,7 +24,7 @@ DROPOUT = Code(
 )
 KERNEL = Code(
     "mask-kernel",
-    "PyTorch's flash attention does not take this device, dtype, head size, scale or kind of tensor.",
+    "PyTorch's flash attention does not take this device, dtype, head size, batch size, scale or kind of tensor.",
     "Use plain bf16 or fp16 tensors on an Ampere or later GPU, with a head size that is a multiple of 8, up to 256.",
 )
 PINNED = Code(

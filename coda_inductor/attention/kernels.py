@@ -17,11 +17,13 @@ from torch.nn.attention import SDPBackend
 
 from coda_inductor import torch_private as private
 from coda_inductor.attention.bits import bias
+from coda_inductor.patterns.values import equal
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
 _CUDNN = SDPBackend.CUDNN_ATTENTION.value
 _CUDNN_HIDDEN = -65504.0  # cuDNN can make NaN of a tile whose bias is all -inf.
+_CUDNN_MENDED = 92600
 _EFFICIENT_LSE_MULTIPLE = 32
 
 
@@ -36,13 +38,15 @@ class Segments(NamedTuple):
     window: int
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, bits: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    """The output and the [batch, heads, queries] log-sum-exp, from the kernel that PyTorch would pick."""
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, bits: Tensor | None, causal: bool, scale: float, cudnn: bool, trains: bool
+) -> tuple[Tensor, Tensor]:
+    """The output and the [batch, heads, queries] log-sum-exp. `cudnn` says whether that is to be tried first."""
     qh, kh, vh = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if not q.is_cuda:
         mask = _bias(bits, k, -math.inf)
         out, lse = private.cpu_attention(qh, kh, vh, 0.0, causal, attn_mask=mask, scale=scale)
-    elif _picks_cudnn(qh, kh, vh, bits, causal):
+    elif cudnn and _cudnn_takes(qh, kh, vh, bits, causal, trains):
         mask = _bias(bits, k, _CUDNN_HIDDEN)
         out, lse = private.cudnn_attention(qh, kh, vh, mask, True, 0.0, causal, False, scale=scale)[:2]
         lse = lse.view(qh.shape[:3])
@@ -66,16 +70,18 @@ def backward(
     bits: Tensor | None,
     causal: bool,
     scale: float,
+    cudnn: bool,
 ) -> Gradients:
     gh, qh, kh, vh, oh = (x.transpose(1, 2) for x in (grad, q, k, v, out))
     sizes = q.shape[1], k.shape[1]
     if not q.is_cuda:
         mask = _bias(bits, k, -math.inf)
         grads = private.cpu_attention_backward(gh, qh, kh, vh, oh, lse, 0.0, causal, attn_mask=mask, scale=scale)
-    elif _picks_cudnn_for_gradients(qh, kh, vh, bits, causal):
+    elif cudnn and _cudnn_takes(qh, kh, vh, bits, causal, trains=True):
         seed, mask = q.new_empty((), dtype=torch.int64), _bias(bits, k, _CUDNN_HIDDEN)
+        packed = lse.reshape(-1).view(*lse.shape, 1)  # cuDNN reads the stride of an axis of size one too.
         grads = private.cudnn_attention_backward(
-            gh, qh, kh, vh, oh, lse.unsqueeze(-1), seed, seed, mask, None, None, *sizes, 0.0, causal, scale=scale
+            gh, qh, kh, vh, oh, packed, seed, seed, mask, None, None, *sizes, 0.0, causal, scale=scale
         )
     elif bits is None:
         seed = q.new_empty(2, dtype=torch.uint64)
@@ -83,7 +89,7 @@ def backward(
             grad, q, k, v, out, lse, None, None, *sizes, 0.0, causal, seed, seed, scale=scale
         )
     else:
-        seed, wanted = torch.empty((), dtype=torch.int64), [True, True, True, False]
+        seed, wanted = torch.empty((), dtype=torch.int64, device="cpu"), [True, True, True, False]
         lse = F.pad(lse, (0, -sizes[0] % _EFFICIENT_LSE_MULTIPLE), value=math.inf)
         dq, dk, dv, _ = private.efficient_attention_backward(
             gh, qh, *_ungrouped(q, k, v, bits), oh, lse, seed, seed, 0.0, wanted, False, scale=scale
@@ -106,22 +112,26 @@ def _ungrouped(q: Tensor, k: Tensor, v: Tensor, bits: Tensor) -> tuple[Tensor, T
     return k.transpose(1, 2), v.transpose(1, 2), mask
 
 
-def _picks_cudnn(qh: Tensor, kh: Tensor, vh: Tensor, bits: Tensor | None, causal: bool) -> bool:
-    mask = None if bits is None else qh.new_empty(bits.shape[0], 1, bits.shape[1], kh.shape[2])
-    # The choice raises where no kernel takes grouped heads, although we would then repeat them.
-    if not torch.backends.cuda.can_use_cudnn_attention(
-        torch.backends.cuda.SDPAParams(qh, kh, vh, mask, 0.0, causal, True)
-    ):
+def prefers_cudnn(device: torch.device) -> bool:
+    """Whether PyTorch would now pick cuDNN for a call that every kernel takes."""
+    if device.type != "cuda" or not torch.backends.cuda.cudnn_sdp_enabled():
         return False
-    return private.attention_choice(qh, kh, vh, mask, 0.0, causal, enable_gqa=True) == _CUDNN
+    x = torch.empty(1, 1, 128, 64, dtype=torch.bfloat16, device=device)
+    return _cudnn_takes(x, x, x, None, False, False) and private.attention_choice(x, x, x) == _CUDNN
 
 
-def _picks_cudnn_for_gradients(qh: Tensor, kh: Tensor, vh: Tensor, bits: Tensor | None, causal: bool) -> bool:
-    """Above a head size of 128 some kernels have a forward alone, and the choice looks at `requires_grad`."""
-    if qh.shape[3] <= 128:
-        return _picks_cudnn(qh, kh, vh, bits, causal)
-    with torch.enable_grad():
-        return _picks_cudnn(qh.detach().requires_grad_(), kh, vh, bits, causal)
+def cudnn_gives_nan(queries: int, keys: int) -> bool:
+    """Whether its backward can, where the scores are far below zero (pytorch#196678, cudnn-frontend#1072)."""
+    return equal(queries, 1) or (equal(keys % 128, 64) and (torch.backends.cudnn.version() or 0) < _CUDNN_MENDED)
+
+
+def _cudnn_takes(qh: Tensor, kh: Tensor, vh: Tensor, bits: Tensor | None, causal: bool, trains: bool) -> bool:
+    if trains and cudnn_gives_nan(qh.shape[2], kh.shape[2]):
+        return False
+    mask = None if bits is None else qh.new_empty(bits.shape[0], 1, bits.shape[1], kh.shape[2])
+    with torch.set_grad_enabled(trains):  # Some of its kernels have a forward alone.
+        parameters = torch.backends.cuda.SDPAParams(qh.detach().requires_grad_(trains), kh, vh, mask, 0.0, causal, True)
+        return torch.backends.cuda.can_use_cudnn_attention(parameters)
 
 
 def segments_forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> tuple[Tensor, Tensor]:
@@ -179,7 +189,9 @@ def _each(segments: Segments, dtype: torch.dtype) -> Iterator[tuple[slice, slice
             continue
         mask = None
         if segments.causal or segments.window:
-            behind = torch.arange(query - query_end, 0)[:, None] - torch.arange(key - key_end, 0)
+            behind = torch.arange(query - query_end, 0, device="cpu")[:, None] - torch.arange(
+                key - key_end, 0, device="cpu"
+            )
             hidden = ((behind < 0) & segments.causal) | (behind >= (segments.window or math.inf))
-            mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -math.inf)
+            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
         yield slice(query, query_end), slice(key, key_end), mask

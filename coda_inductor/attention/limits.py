@@ -12,6 +12,8 @@ from coda_inductor.findings import Refusal
 from coda_inductor.graphs import example, traced
 from coda_inductor.patterns.values import equal
 
+_GRID = 65535
+
 
 def _number(argument: Any, what: str) -> float:
     """A scalar argument's value. Where it is symbolic this adds the guard that the call itself would add."""
@@ -26,6 +28,13 @@ def scale_of(call: Call) -> float:
     if scale <= 0:  # Flash attention hides a score before it scales it.
         raise Refusal(codes.KERNEL, f"the scale is {scale}")
     return scale
+
+
+def check_device(call: Call) -> None:
+    device = example(call.query).device
+    nvidia = device.type == "cuda" and not torch.version.hip
+    if device.type != "cpu" and not (nvidia and torch.backends.cuda.is_flash_attention_available()):
+        raise Refusal(codes.KERNEL, f"there is no flash attention for {device} in this build of PyTorch")
 
 
 def check(call: Call) -> None:
@@ -59,13 +68,13 @@ def _check_kernel(call: Call, q: torch.Tensor, v: torch.Tensor) -> None:
         raise Refusal(codes.KERNEL, f"the head size is {size} for keys and {v.shape[3]} for values")
     if q.device.type == "cpu":
         return
-    if not q.is_cuda or torch.version.hip or not torch.backends.cuda.is_flash_attention_available():
-        raise Refusal(codes.KERNEL, f"there is no flash attention for {q.device} in this build of PyTorch")
     capability = torch.cuda.get_device_capability(q.device)
     if capability < (8, 0):
         raise Refusal(codes.KERNEL, f"the GPU's compute capability is {capability}")
     if dtype not in (torch.bfloat16, torch.float16):
         raise Refusal(codes.KERNEL, f"the dtype is {dtype}")
+    if q.shape[0] > _GRID or q.shape[1] > _GRID:
+        raise Refusal(codes.KERNEL, f"the queries are {tuple(q.shape)}, and a kernel's grid holds {_GRID} sequences")
     # Some GPUs have too little shared memory for the backward at head sizes from 200 to 224.
     if size % 8 != 0 or size > 256 or (192 < size <= 224 and capability not in ((8, 0), (9, 0))):
         raise Refusal(codes.KERNEL, f"the head size is {size}")

@@ -1,15 +1,14 @@
-"""Where a mask comes from: whether its values follow from shapes alone, and if they are static, what they are."""
+"""Where a mask comes from: whether its values follow from shapes alone."""
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from coda_inductor import torch_private as private
-from coda_inductor.graphs import example, is_pure, run, torch_name
+from coda_inductor.graphs import example, is_pure, torch_name
 from coda_inductor.patterns.memory import Memory
 
 
@@ -27,14 +26,6 @@ class Recipe(NamedTuple):
             for node in self.steps
         ]
         return hashlib.sha256(repr(lines).encode()).hexdigest()[:20]
-
-    def evaluate(self) -> Tensor:
-        """The mask itself, for a recipe without `sizes`."""
-        values: dict[Node, Any] = {}
-        with private.real_tensors():
-            for node in self.steps:
-                values[node] = run(node, values.__getitem__)
-        return values[self.steps[-1]]
 
 
 def _dtype(node: Node) -> torch.dtype | None:

@@ -83,7 +83,7 @@ def _expanded(node: Node, axis: int) -> Node | None:
     wide = _first(node)
     while torch_name(wide) == "contiguous":
         wide = _first(wide)
-    if torch_name(wide) != "expand" or not _adds_dimension(thin := _first(wide)):
+    if torch_name(wide) != "expand" or not adds_axes(thin := _first(wide)):
         return None
     before = _first(thin)
     shape, groups = tuple(example(before).shape), example(wide).shape[axis + 1 : axis + 2]
@@ -102,7 +102,8 @@ def _expanded(node: Node, axis: int) -> Node | None:
     return before if kept else None
 
 
-def _adds_dimension(node: Node) -> bool:
+def adds_axes(node: Node) -> bool:
+    """Whether `node` keeps all elements in their order."""
     if torch_name(node) == "getitem":
         index = node.args[1]
         return isinstance(index, tuple) and all(each in (None, ..., slice(None)) for each in index)

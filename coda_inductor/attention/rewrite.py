@@ -58,6 +58,7 @@ def rewrite(graph_module: GraphModule, *, cudagraphs: bool, replays: Replays | N
             continue
         call = calls.read(node, scope.memory)
         try:
+            limits.check_device(call)
             if call.mask is not None or call.repeats:
                 if pinned:
                     raise Refusal(codes.PINNED, "the graph enters `sdpa_kernel`, or flash attention is disabled")

@@ -60,7 +60,7 @@ class Mask(NamedTuple):
         return self.bits.view(self.header.mask_batch, self.header.mask_queries, row_bytes(keys))
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, trains: bool) -> tuple[Tensor, Tensor]:
     """The output and the flat log-sum-exp: [heads, tokens] where segments are involved, else [batch, heads, length]."""
     header = mask.header
     served[header.route.name.lower() + "+padding" * bool(header.padded)] += 1
@@ -69,7 +69,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[
         out = out.view(q.shape)
     else:
         bits = mask.dense(k.shape[1])
-        out, lse = kernels.forward(q, k, v, bits, header.route is Route.CAUSAL, scale)
+        out, lse = kernels.forward(q, k, v, bits, header.route is Route.CAUSAL, scale, bool(header.cudnn), trains)
         if bits is not None and header.keyless:
             keyless = bits.amax(-1) == 0
             out.masked_fill_(keyless[:, :, None, None], 0)
@@ -99,7 +99,9 @@ def backward(
             silenced = lse.view(heads, -1).index_fill(1, mask.padded[: header.padded], _SILENT)
             main_lse = silenced.view(heads, batch, queries).transpose(0, 1).contiguous()
         causal = header.route is Route.CAUSAL
-        dq, dk, dv = kernels.backward(grad, q, k, v, out, main_lse, mask.dense(k.shape[1]), causal, scale)
+        dq, dk, dv = kernels.backward(
+            grad, q, k, v, out, main_lse, mask.dense(k.shape[1]), causal, scale, bool(header.cudnn)
+        )
     if header.padded:
         grad, q, out = (mask.gather(_flat(x)) for x in (grad, q, out))
         # Padded positions seldom reach the loss. When their gradient is all zero, the device empties the segments, and

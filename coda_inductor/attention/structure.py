@@ -51,17 +51,19 @@ class Header(NamedTuple):
     """How many queries lie past their segment's last key. They get a call of their own, which is not causal."""
     slots: int = 0
     """How many queries that call has: the padded ones, and under a window some blanks."""
+    cudnn: int = 0
+    """Whether PyTorch preferred cuDNN in the forward. The backward may run outside the `sdpa_kernel` that said no."""
     main: Extent = Extent()
     padding: Extent = Extent()
 
     def flat(self) -> list[int]:
-        return [*self[:7], *self.main, *self.padding]
+        return [*self[:8], *self.main, *self.padding]
 
     @staticmethod
     def of(flat: list[int]) -> "Header":
-        route, batch, queries, keyless, window, padded, slots = flat[:7]
-        main, padding = Extent(*flat[7:10]), Extent(*flat[10:])
-        return Header(Route(route), batch, queries, keyless, window, padded, slots, main, padding)
+        route, batch, queries, keyless, window, padded, slots, cudnn = flat[:8]
+        main, padding = Extent(*flat[8:11]), Extent(*flat[11:])
+        return Header(Route(route), batch, queries, keyless, window, padded, slots, cudnn, main, padding)
 
 
 HEADER_LENGTH = len(Header(Route.DENSE).flat())
@@ -101,7 +103,7 @@ def recover(spans: Tensor, batch: int, queries: int, keys: int) -> Structure:
     """The structure of the mask with these `spans`, which are on the host and broadcast to [3, batch, queries]."""
     first, last, count = spans
     if queries == keys and not first.any():
-        diagonal = torch.arange(queries, dtype=torch.int32)
+        diagonal = torch.arange(queries, dtype=torch.int32, device=spans.device)
         if (last == diagonal).all() and (count == diagonal + 1).all():
             return Structure(Header(Route.CAUSAL))
     if (count == keys).all():
@@ -114,9 +116,9 @@ def recover(spans: Tensor, batch: int, queries: int, keys: int) -> Structure:
 def _segmented(spans: Tensor, keys: int) -> Structure | None:
     """Guess segments from where the spans stop overlapping, then check the guess against every query's span."""
     _, batch, queries = spans.shape
-    row_start = torch.arange(batch)[:, None] * keys
+    row_start = torch.arange(batch, device=spans.device)[:, None] * keys
     first, last, count = (spans[0] + row_start).flatten(), (spans[1] + row_start).flatten(), spans[2].flatten()
-    token = torch.arange(batch * queries)
+    token = torch.arange(batch * queries, device=spans.device)
     if not count.all():
         token = count.nonzero()[:, 0]
         first, last, count = first[token], last[token], count[token]
@@ -126,7 +128,7 @@ def _segmented(spans: Tensor, keys: int) -> Structure | None:
     starts = torch.ones_like(token, dtype=torch.bool)
     starts[1:] = first[1:] > last[:-1]
     head = starts.nonzero()[:, 0]
-    length = torch.diff(head, append=torch.tensor([len(token)]))
+    length = torch.diff(head, append=head.new_tensor([len(token)]))
     tail = head + length - 1
     if not torch.equal(token[tail] - token[head] + 1, length):
         return None
@@ -186,8 +188,8 @@ def _tabulate(
         runs += [(slot.query, each.queries) for slot, each in zip(gathered, padding, strict=True)]
     return Structure(
         header._replace(padded=padded, slots=slots, main=main_extent, padding=padding_extent),
-        torch.tensor(main_bounds + padding_bounds, dtype=torch.int32),
-        torch.cat([torch.arange(start, start + count) for start, count in runs]) if runs else None,
+        torch.tensor(main_bounds + padding_bounds, dtype=torch.int32, device="cpu"),
+        torch.cat([torch.arange(start, start + count, device="cpu") for start, count in runs]) if runs else None,
     )
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from coda_inductor import measure
 from coda_inductor.cli import settings, sites
-from coda_inductor.cli.problem import Problem, first_line
+from coda_inductor.cli.problem import Problem, cause
 from coda_inductor.cli.workload import Request, Workload
 from coda_inductor.debug import dump, report
 from coda_inductor.lowering.choice import Target
@@ -35,6 +35,8 @@ def run(request: Request, steps: int, random_weights: bool, directory: Path | No
     device = "cuda" if on_gpu else "cpu"
     options = settings.checked(directory, Target.on(torch.device(device), "auto").capability)
     workload = Workload(request, on_gpu=on_gpu)
+    if random_weights and workload.quantisation:
+        sites.console(stderr=True).print("Random weights are not quantised, so more fuses than in the checkpoint.")
     torch.manual_seed(0)
     # Dropout would differ between the contenders, so it is off even where there is a backward.
     model = (workload.untrained(device) if random_weights else workload.pretrained(device)).eval()
@@ -88,7 +90,7 @@ def _measure(workload: Workload, model: Any, tokens: Tensor, rounds: int, direct
         try:
             seconds, expected = bench.first_step(steps["eager"])
         except (IndexError, ValueError) as error:
-            raise Problem(f"the model itself fails at {workload}: {first_line(error)}") from error
+            raise Problem(f"the model itself fails at {workload}: {cause(error)}") from error
         expected = expected.to("cpu")
         first = {"eager": (seconds, measure.Agreement(0.0, 0.0, 0.0, "", True))}
         for name in ("inductor", "coda"):

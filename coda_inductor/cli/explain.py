@@ -12,8 +12,8 @@ from torch.fx import GraphModule
 from torch.fx.node import map_arg
 
 from coda_inductor import torch_private as private
-from coda_inductor.cli import settings, sites
-from coda_inductor.cli.problem import Problem, first_line
+from coda_inductor.cli import quantised, settings, sites
+from coda_inductor.cli.problem import Problem, cause
 from coda_inductor.cli.workload import Request, Workload
 from coda_inductor.debug import dump, estimate, report, snapshot
 from coda_inductor.graphs import example
@@ -37,10 +37,14 @@ def run(request: Request, gpu: str | None, directory: Path | None, as_json: bool
     target = f"sm_{capability}" if capability else "cpu"
     if as_json:
         summary = {**workload.settings(), "target": target, "kinds": report.tally(graphs), "estimate": total._asdict()}
+        summary["quantisation"] = quantised.method(workload.quantisation) if workload.quantisation else None
         print(json.dumps(summary | report.document(graphs), indent=1))
         return
     out = sites.console()
     out.print(f"{workload}, for {target}", style="bold", soft_wrap=True)
+    if workload.quantisation:
+        method = quantised.method(workload.quantisation)
+        out.print(f"The checkpoint is quantised ({method}), and nothing fuses into a quantised layer.", soft_wrap=True)
     sites.show(graphs)
     before, after, saved = total
     if before:
@@ -86,6 +90,8 @@ def _trace(workload: Workload, options: Options, target: Target) -> list[report.
         return lambda *_: tuple(map(_stand_in, results))
 
     model = workload.untrained("meta").train(workload.train)
+    if workload.quantisation:
+        quantised.imitate(model, workload.quantisation)
     try:
         with private.without_data():
             _move_to_cpu(model)
@@ -93,8 +99,8 @@ def _trace(workload: Workload, options: Options, target: Target) -> list[report.
     except Exception as error:
         if failures:  # a fault of this package deserves its traceback
             raise
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise Problem(f"cannot trace {workload.name} without weights ({cause}); `compare` runs it with them") from error
+        why = f"{type(error).__name__}: {cause(error)}"
+        raise Problem(f"cannot trace {workload.name} without weights ({why}); `compare` runs it with them") from error
     return graphs
 
 

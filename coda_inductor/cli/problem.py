@@ -5,6 +5,12 @@ class Problem(Exception):
     """Its message is the line."""
 
 
-def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return lines[0].strip() if lines else type(error).__name__
+def cause(error: BaseException) -> str:
+    """On one line: the first paragraph of its message, and of each error that it was raised for."""
+    said: list[str] = []
+    earlier: BaseException | None = error
+    while earlier is not None:
+        paragraph = " ".join(str(earlier).strip().partition("\n\n")[0].split()) or type(earlier).__name__
+        said += [] if any(paragraph in text for text in said) else [paragraph]
+        earlier = earlier.__cause__ or (None if earlier.__suppress_context__ else earlier.__context__)
+    return ": ".join(text.rstrip(".:") for text in (said if len(said) < 3 else (said[0], said[-1])))

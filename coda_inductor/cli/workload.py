@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from coda_inductor.cli.problem import Problem, first_line
+from coda_inductor.cli import quantised
+from coda_inductor.cli.problem import Problem, cause
 
 
 class Request(NamedTuple):
@@ -30,6 +31,7 @@ class Workload:
         self._transformers = _import_transformers()
         self._config = self._read_config()
         limit = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        self.quantisation = quantised.settings_of(self._config)
         usual = 2048 if on_gpu else 128
         self.length = request.length or (min(usual, limit) if isinstance(limit, int) and limit > 1 else usual)
 
@@ -46,15 +48,15 @@ class Workload:
             with torch.device(device):
                 return self._transformers.AutoModelForCausalLM.from_config(self._config, dtype=self.dtype)
         except Exception as error:  # a model's constructor raises anything for values that it did not expect
-            raise Problem(f"cannot build a model from the config.json of {self.name}: {first_line(error)}") from error
+            raise Problem(f"cannot build a model from the config.json of {self.name}: {cause(error)}") from error
 
     def pretrained(self, device: str) -> torch.nn.Module:
         try:
             model = self._transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=self.dtype)
             return model.to(device)
         except Exception as error:
-            cause = first_line(error)
-            raise Problem(f"cannot load the weights of {self.name} (--random-weights needs none): {cause}") from error
+            why = cause(error)
+            raise Problem(f"cannot load the weights of {self.name} (--random-weights needs none): {why}") from error
 
     def tokens(self, device: str) -> Tensor:
         return torch.randint(self._config.get_text_config().vocab_size, (self.batch, self.length), device=device)
@@ -79,7 +81,7 @@ class Workload:
             config = self._transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         except Exception as error:  # from JSON, validation, the network and the Hub, with no common type
             what = "cannot read the config.json of" if local else "found no folder and no readable Hub model named"
-            raise Problem(f"{what} {self.name}: {first_line(error)}") from error
+            raise Problem(f"{what} {self.name}: {cause(error)}") from error
         if type(config) not in self._transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise Problem(f"{self.name} is a {config.model_type} model, which is no causal language model")
         return config
@@ -89,6 +91,6 @@ def _import_transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise Problem(f"this command needs transformers (pip install transformers): {first_line(error)}") from error
+        raise Problem(f"this command needs transformers (pip install transformers): {cause(error)}") from error
     transformers.logging.set_verbosity_error()
     return transformers

@@ -6,8 +6,10 @@ from collections import Counter
 from torch.fx import GraphModule
 
 from coda_inductor import torch_private as private
+from coda_inductor.findings import Declined
 from coda_inductor.graphs import describe
 from coda_inductor.options import Options
+from coda_inductor.patterns import codes
 from coda_inductor.transform import Transformed
 
 log = logging.getLogger("coda_inductor")
@@ -26,12 +28,21 @@ _CHECKPOINT = (
     "Dynamo could not trace a checkpointed block, because it has a side effect, so coda may not see the layers. Add "
     "`torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True`."
 )
+_CPU = (
+    "On the CPU, coda runs its fusions as plain PyTorch operations with fp32 GEMMs. That is for checking, not for "
+    "speed: the kernels need an NVIDIA GPU."
+)
+_FRAGMENTS = (codes.RETURNED, codes.LOSS_NO_HEAD, codes.NORM_ROWS)
+"""What the rest of a model is declined for, where its layers are in a graph of their own."""
 
 
 class Log:
     def __init__(self) -> None:
         self._warned: set[str] = set()
         self._earlier_breaks = private.checkpoint_breaks()
+        self._has_fused = False
+        self._unfused: str | None = None
+        """Why a graph fused nothing. It waits until no graph break promises another graph."""
 
     def graph(self, module: GraphModule, options: Options, transformed: Transformed) -> None:
         log.info("fused %s", dict(Counter(site.kind for site in transformed.fused)) or "nothing")
@@ -39,12 +50,27 @@ class Log:
             log.info("%s: %s declined [%s]: %s", site.source, site.kind, site.code.name, site.reason)
         if private.checkpoint_breaks() > self._earlier_breaks:
             self._warn("checkpoint", _CHECKPOINT)
-        if not _has_linear_layers(module):
-            return
+        automatic = [target for target in transformed.targets if target.kernels == "auto"]
+        if transformed.regions and any(target.capability is None and not target.device for target in automatic):
+            self._warn("cpu", _CPU)
+        self._has_fused |= bool(transformed.regions)
+        if device := next((target.device for target in automatic if target.device), None):
+            self._warn("device", f"coda has no kernels for {device}, and leaves the whole model to Inductor.")
+        elif _has_linear_layers(module):
+            self._linear_layers(module, options, transformed)
+        if self._unfused and not self._has_fused and not private.ends_in_graph_break(module):
+            self._warn("nothing", f"coda fused nothing into the linear layers. {self._unfused}")
+
+    def _linear_layers(self, module: GraphModule, options: Options, transformed: Transformed) -> None:
+        declined = [site for site in transformed.declined if site.kind != "mask"]
         if private.is_cut_by_ddp(module):
             self._warn("ddp", _DDP)
-        elif not transformed.regions and not options.disable - {"mask"}:
-            self._warn("nothing", f"coda fused nothing into the linear layers of a graph. {_likely_cause(transformed)}")
+        elif transformed.regions or options.disable - {"mask"}:
+            return
+        elif not self._has_fused:
+            self._unfused = self._unfused or _likely_cause(declined)
+        elif refused := [site for site in declined if site.code not in _FRAGMENTS]:
+            self._warn("nothing", f"One graph fused nothing, unlike an earlier one. {_likely_cause(refused)}")
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -57,8 +83,7 @@ def _has_linear_layers(module: GraphModule) -> bool:
     return any(describe(node) in _LINEAR for graph in graphs for node in graph.nodes)
 
 
-def _likely_cause(transformed: Transformed) -> str:
-    declined = [site for site in transformed.declined if site.kind != "mask"]
+def _likely_cause(declined: list[Declined]) -> str:
     if not declined:
         return f"{_NO_PATTERN}."
     ((code, _),) = Counter(site.code for site in declined).most_common(1)

@@ -126,11 +126,11 @@ class Program(NamedTuple):
         return [i for i in loaded if self.operands[i].width == part.width]
 
     def dumps(self) -> str:
-        return json.dumps(self, separators=(",", ":"))
+        return as_text(self)
 
     @staticmethod
     def loads(text: str) -> Program:
-        operands, a, parts = _tuples(json.loads(text))
+        operands, a, parts = from_text(text)
         return Program(
             tuple(Operand(*operand) for operand in operands),
             a,
@@ -163,6 +163,15 @@ class Program(NamedTuple):
         if op.name == "constant":
             return repr(op.attrs[0])
         return f"{op.name}({', '.join([*(f'v{arg}' for arg in op.args), *map(str, op.attrs)])})"
+
+
+def as_text(value: tuple[Any, ...]) -> str:
+    """JSON with single quotes: Inductor's C++ wrapper pastes an op's string between double ones as it is."""
+    return json.dumps(value, separators=(",", ":")).replace('"', "'")
+
+
+def from_text(text: str) -> Any:
+    return _tuples(json.loads(text.replace("'", '"')))
 
 
 def _tuples(value: Any) -> Any:

@@ -20,6 +20,7 @@ HOPPER = 90
 _AMPERE = 80
 
 log = logging.getLogger(__name__)
+_cute_problems: list[str] = []
 
 
 class KernelUnavailable(RuntimeError):
@@ -35,11 +36,13 @@ class Target(NamedTuple):
     """Whether to time some tilings, where the default one would do."""
     rows: int | None = None
     """How many rows to expect where their number is symbolic. None for many."""
+    device: str = ""
+    """Its name, if it is neither the CPU nor an NVIDIA GPU."""
 
     @staticmethod
     def on(device: torch.device, kernels: str) -> Target:
         if device.type != "cuda" or torch.version.hip:
-            return Target(kernels, None)
+            return Target(kernels, None, device={"cpu": "", "cuda": "ROCm"}.get(device.type, device.type))
         major, minor = torch.cuda.get_device_capability(device)
         return Target(kernels, 10 * major + minor)
 
@@ -51,6 +54,10 @@ def family(name: str) -> Family:
 def choose(program: Program, rows: int | None, target: Target) -> Plan | None:
     """The plan for `program`, or None for the reference. Raises a `Refusal` to leave the site to Inductor."""
     require(target)
+    if target.kernels == "auto" and target.device:
+        raise Refusal(codes.DEVICE, f"the model is on {target.device}")
+    if target.kernels == "auto" and (target.capability or _AMPERE) < _AMPERE:
+        raise Refusal(codes.DEVICE, f"the GPU is sm_{target.capability}")
     if target.kernels == "reference" or (target.kernels == "auto" and target.capability is None):
         return None
     capability = target.capability or _AMPERE  # Triton's interpreter
@@ -61,11 +68,9 @@ def choose(program: Program, rows: int | None, target: Target) -> Plan | None:
     dtype = program.operands[program.a[0]].dtype
     if dtype not in ("bfloat16", "float16"):
         raise Refusal(codes.DTYPE, f"the GEMM is in {dtype}")
-    if capability < _AMPERE:
-        raise Refusal(codes.SLOWER, f"the GPU is sm_{capability}, and the kernels are made for sm_80 and later")
     if capability == HOPPER and (rows is None or rows > FEW_ROWS) and _cute_works():
         try:
-            return family("cute").plan(program, rows, capability)
+            return family("cute").plan(program, rows, capability)._replace(replaceable=True)
         except Refusal as refusal:
             log.info("Triton runs a program that the CuTe kernels cannot take: %s", refusal)
     return family("triton").plan(program, rows, capability)
@@ -95,8 +100,14 @@ def _broken(name: str) -> str | None:
     return None
 
 
-@functools.cache
 def _cute_works() -> bool:
     if problem := _broken("cute"):
-        log.warning("coda uses its Triton kernels instead of CuTe DSL, because %s", problem)
-    return not problem
+        give_up_cute(problem)
+    return not _cute_problems
+
+
+def give_up_cute(problem: str) -> None:
+    """From now on ``auto`` chooses Triton in this process."""
+    if not _cute_problems:
+        _cute_problems.append(problem)
+        log.warning("coda uses its Triton kernels instead of CuTe DSL, because %s.", problem)

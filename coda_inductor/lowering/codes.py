@@ -22,8 +22,13 @@ PROGRAM = Code(
     "The epilogue needs more shared memory than the GPU has, or a layout that this kernel family lacks.",
     "Leave `coda.kernels` at `auto`.",
 )
+DEVICE = Code(
+    "kernel-device",
+    "There are no kernels for this device. They are made for NVIDIA GPUs from Ampere (sm_80) on.",
+    "Run the model on an NVIDIA GPU from Ampere on.",
+)
 SLOWER = Code(
     "inductor-is-faster",
     "Inductor is faster at this size, dtype or GPU.",
-    "None is needed. Setting `coda.kernels` fuses the site regardless.",
+    "Set `coda.kernels` to fuse the site regardless.",
 )

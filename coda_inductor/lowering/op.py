@@ -1,7 +1,7 @@
 """``coda::launch``, the custom op through which every generated kernel runs.
 
 The program and its plan travel as text, so a graph from a warm cache needs nothing that tracing registered.
-``coda::launch_into`` is the same, but fills outputs that it is given.
+``coda::launch_into`` is the same, but fills outputs that it is given, and ``coda::launch_one`` returns no list.
 """
 
 from collections.abc import Sequence
@@ -12,15 +12,10 @@ from torch import Tensor
 
 from coda_inductor import torch_private as private
 from coda_inductor.epilogue.program import Program
+from coda_inductor.lowering import choice
 from coda_inductor.lowering.choice import family
 from coda_inductor.lowering.plan import Launcher, Plan
-
-_library = torch.library.Library("coda", "FRAGMENT")
-_library.define("launch(Tensor[] operands, str program, str plan) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
-_library.define(
-    "launch_into(Tensor[] operands, Tensor(a!)[] outputs, str program, str plan) -> ()",
-    tags=(torch.Tag.needs_exact_strides,),
-)
+from coda_inductor.operators import define
 
 
 class Kernel:
@@ -62,10 +57,41 @@ class Kernel:
         if device >= 0 and device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self.fill(operands, outputs)
-        if device not in self._launchers:
-            self._launchers[device] = family(self.plan.family).launcher(self.program, self.plan)
         self.launches += 1
-        self._launchers[device](operands, outputs)
+        if device in self._launchers:
+            self._launchers[device](operands, outputs)
+        else:
+            self._launchers[device] = self._first_launch(operands, outputs)
+
+    def _first_launch(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> Launcher:
+        """A library can import and still not run here. The graph is compiled by then, so the change is made inside."""
+        try:
+            launcher = family(self.plan.family).launcher(self.program, self.plan)
+            launcher(operands, outputs)
+        except Exception as error:
+            if not self.plan.replaceable or isinstance(error, torch.OutOfMemoryError):
+                raise
+            choice.give_up_cute(f"a launch failed ({type(error).__name__}: {error})")
+            launcher = self._in_triton(operands[self._row_operand])
+            launcher(operands, outputs)
+        return launcher
+
+    def _in_triton(self, like: Tensor) -> Launcher:
+        """Fills this plan's buffers: each reduction goes whole into the first partial result."""
+        plan = choice.choose(self.program, None, choice.Target.on(like.device, "triton"))
+        assert plan is not None
+        kernel = _kernel(self.program.dumps(), plan.dumps())
+
+        def launch(operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+            sinks = [output.sink for _, output, _ in self._outputs]
+            buffers = zip(sinks, outputs, kernel.allocate(operands), strict=True)
+            own = [given if sink == "store" else partials for sink, given, partials in buffers]
+            kernel.fill(operands, own)
+            for sink, given, result in zip(sinks, outputs, finish(self.program, own), strict=True):
+                if sink != "store":
+                    given.fill_(-torch.inf if sink == "row_logsumexp" else 0.0)[0] = result
+
+        return launch
 
 
 def finish(program: Program, buffers: Sequence[Tensor]) -> list[Tensor]:
@@ -86,25 +112,34 @@ def _kernel(program: str, plan: str) -> Kernel:
     return kernels.get(key) or kernels.setdefault(key, Kernel(Program.loads(program), Plan.loads(plan)))
 
 
+def _flops(operands: Sequence[Tensor], text: str) -> int:
+    program = Program.loads(text)
+    columns = sum(part.width * len(part.b) for part in program.parts)
+    return 2 * columns * sum(operands[a].numel() for a in program.a)
+
+
+@define(
+    "(Tensor[] operands, str program, str plan) -> Tensor[]",
+    lambda operands, program, plan: _kernel(program, plan).allocate(operands),
+    flops=lambda operands, program, plan: _flops(operands, program),
+)
 def launch(operands: Sequence[Tensor], program: str, plan: str) -> list[Tensor]:
     return _kernel(program, plan)(operands)
 
 
-def _fake(operands: Sequence[Tensor], program: str, plan: str) -> list[Tensor]:
-    return _kernel(program, plan).allocate(operands)
+@define(
+    "(Tensor[] operands, str program, str plan) -> Tensor",
+    lambda operands, program, plan: _kernel(program, plan).allocate(operands)[0],
+    flops=lambda operands, program, plan: _flops(operands, program),
+)
+def launch_one(operands: Sequence[Tensor], program: str, plan: str) -> Tensor:
+    return _kernel(program, plan)(operands)[0]
 
 
+@define(
+    "(Tensor[] operands, Tensor(a!)[] outputs, str program, str plan) -> ()",
+    lambda operands, outputs, program, plan: None,
+    flops=lambda operands, outputs, program, plan: _flops(operands, program),
+)
 def launch_into(operands: Sequence[Tensor], outputs: Sequence[Tensor], program: str, plan: str) -> None:
     _kernel(program, plan).fill(operands, outputs)
-
-
-_library.impl("launch_into", launch_into, "CompositeExplicitAutograd")
-torch.library.register_fake("coda::launch_into", lambda operands, outputs, program, plan: None, lib=_library)
-_library.impl("launch", launch, "CompositeExplicitAutograd")
-torch.library.register_fake("coda::launch", _fake, lib=_library)
-
-
-def call_directly() -> None:
-    """Spares compiled graphs the dispatcher, which takes longer than all the rest of a launch."""
-    private.call_directly(torch.ops.coda.launch.default, launch)
-    private.call_directly(torch.ops.coda.launch_into.default, launch_into)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from coda_inductor.epilogue.program import Output, Part, Program
+from coda_inductor.epilogue.program import Output, Part, Program, as_text, from_text
 
 FEW_ROWS = 64
 """With at most this many, a GEMM's time is that of reading its B operands."""
@@ -28,6 +27,8 @@ class Plan(NamedTuple):
     """How many partial sums of each column one tile writes."""
     options: tuple[tuple[str, int], ...] = ()
     """The family's own settings."""
+    replaceable: bool = False
+    """Whether Triton may run the program instead, should this family fail to."""
 
     def shape(self, part: Part, output: Output, rows: int) -> tuple[int, int]:
         """The shape of the contiguous buffer that a kernel fills. A reduction is finished along its first axis."""
@@ -38,12 +39,11 @@ class Plan(NamedTuple):
         return -(-part.width // self.columns), rows
 
     def dumps(self) -> str:
-        return json.dumps(self, separators=(",", ":"))
+        return as_text(self)
 
     @staticmethod
     def loads(text: str) -> Plan:
-        family, rows, columns, bands, options = json.loads(text)
-        return Plan(family, rows, columns, bands, tuple(map(tuple, options)))
+        return Plan(*from_text(text))
 
 
 class Binary(NamedTuple):

@@ -53,7 +53,8 @@ def run(target: Target, *parts: Sequence[Result]) -> list[list[Tensor]]:
     rows = size if isinstance(size, int) else None
     plan = choose(program, target.rows if rows is None else rows, target)
     if target.search and target.capability and plan and program.a and rows and rows > FEW_ROWS:
-        plans = family(plan.family).candidates(program, rows, target.capability)
+        others = family(plan.family).candidates(program, rows, target.capability)
+        plans = [other._replace(replaceable=plan.replaceable) for other in others]
         plan = search.fastest(program, rows, tuple(dict.fromkeys((plan, *plans))))
     if (launches := _recorded.get()) is not None:
         launches.append(Launch(program, plan, rows))

@@ -104,8 +104,8 @@ ROPE_TABLE_GRADIENT = Code(
 )
 ROPE_PATH = Code(
     "rope-path",
-    "Between the linear layer and the rotation lies more than a view as heads and one norm of all those heads.",
-    "Split q, k and v off as whole blocks before viewing them as heads, and scale or clamp after the rotation.",
+    "Between a plain linear layer and the rotation lies more than a view as heads and one norm of all those heads.",
+    "Split q, k and v off an unquantised layer before viewing them as heads, and scale or clamp after the rotation.",
 )
 GATE_PATH = Code(
     "gate-path",

@@ -23,6 +23,11 @@ def is_hook(node: Node) -> bool:
     return "register_hook" in name or name == "retain_grad"
 
 
+def is_inserted(node: Node) -> bool:
+    """Whether a rewrite has put `node` there. Such a node writes to no operand."""
+    return (getattr(node.target, "__module__", None) or "").startswith("coda_inductor.")
+
+
 def fills_its_memory(node: Node) -> bool:
     value = example(node)
     return equal(value.untyped_storage().nbytes(), value.numel() * value.element_size())
@@ -87,7 +92,7 @@ class Memory:
         call, operands = self.calls[node], tensors(node)
         if call is not OPAQUE:
             return _Touches([call.input] if call.in_place else ())
-        if not operands or _picks(node) or getattr(node.target, "__module__", None) in _OWN:
+        if not operands or _picks(node) or is_inserted(node):
             return _Touches()
         if is_hook(node):
             return _Touches(operands[:1])
@@ -107,10 +112,6 @@ class Memory:
         for outer, argument in _passed(caller, body):
             touched = inner.writers(argument), inner._of(inner._exposers, argument)
             yield _Touches(*([outer] if nodes else [] for nodes in touched))
-
-
-_OWN = ("coda_inductor.reparam.call", "coda_inductor.attention.inserted")
-"""What the rewrites insert writes to no operand."""
 
 
 def _picks(node: Node) -> bool:

@@ -28,7 +28,6 @@ from coda_inductor.reparam.formulas import evaluate
 from coda_inductor.reparam.launch import Results, launch
 from coda_inductor.reparam.linear import Backward, Slope, accumulate, project, reread, total, weight_gradient
 from coda_inductor.reparam.operands import Input, Layout, Linear, Returned, precise
-from coda_inductor.reparam.ops import after, matmul_into
 from coda_inductor.reparam.preparation import Preparation
 from coda_inductor.reparam.readers import Readers, Statistics
 from coda_inductor.reparam.scaling import Scaling, as_scaling
@@ -107,7 +106,7 @@ class Head(NamedTuple):
             own = Gradients(part for whole, part in pairs if gradients.wants(whole))
             terms, _ = backward.through([[self._slope(piece, span, saved, d_logits, d_rows)]], gradients=own)
             if d_weight is not None and n is not None:
-                matmul_into(d_weight, span.start, terms[0][1].t(), n)
+                torch.ops.coda.matmul_into(d_weight, span.start, terms[0][1].t(), n)
             else:
                 weight_gradient(gradients, self.linear, terms[0][1], n)
             low, up, *_ = piece.adapter or (None, None)
@@ -125,6 +124,11 @@ class Head(NamedTuple):
         for whole, pieces in ((bias, d_bias), (self.linear.adapter and self.linear.adapter.weight, d_up)):
             if gradients.wants(whole):
                 gradients.add(whole, torch.cat([piece for piece in pieces if piece is not None]))
+
+    @property
+    def slope_reads_logits(self) -> bool:
+        """Whether the logits' own gradient needs them."""
+        return not self.detached and bool(self._scaling and self._scaling.curve)
 
     @property
     def _scaling(self) -> Scaling | None:
@@ -174,4 +178,6 @@ def _where_read(d: Statistics, slope: Expr) -> Expr:
 def _delayed(d_rows: Statistics, earlier: list[Tensor | None]) -> Statistics:
     """The next chunk reads these, so it waits until all that reads this chunk is done, and only one is ever alive."""
     name = next((name for name, gradient in d_rows._asdict().items() if gradient is not None), None)
-    return d_rows if name is None else d_rows._replace(**{name: after(getattr(d_rows, name), earlier)})
+    if name is None:
+        return d_rows
+    return d_rows._replace(**{name: torch.ops.coda.after(getattr(d_rows, name), tree.tensors(tuple(earlier)))})

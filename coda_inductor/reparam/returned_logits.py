@@ -6,7 +6,7 @@ the compiled graph detached, and get a backward of their own outside it, which r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -50,8 +50,9 @@ class Logits(NamedTuple):
     """Among the graph's results."""
     recipe: _Recipe
     """With a `_Place` for each operand."""
-    added: int
-    """How many results were appended for the recipe."""
+    places: list[_Place]
+    appended: range
+    """The results that were appended for the recipe."""
 
 
 def detached_if_possible(site: Site, *, root: bool) -> Site:
@@ -104,28 +105,19 @@ def export(graph: Graph, head: Head, logits: Node) -> Logits | None:
 
     recipe = tree.replace(_recipe(head), Node, place)
     output.args = (tuple(extended),)
-    return Logits(positions, recipe, len(extended) - len(results))
+    return Logits(positions, recipe, _places(recipe), range(len(results), len(extended)))
 
 
-def reattaching(compiled: Callable[..., Any], exported: Sequence[Logits]) -> Callable[..., Any]:
-    """`compiled`, with the results that the graph had before `export`."""
-    if not exported:
-        return compiled
-    added = sum(logits.added for logits in exported)
-    places = [_places(logits.recipe) for logits in exported]
-
-    def run(*arguments: Any) -> Any:
-        computed = compiled(*arguments)
-        results = list(computed)
-        for (positions, recipe, _), own in zip(exported, places, strict=True):
-            operands = ((arguments, computed)[kind][i] for kind, i in own)
-            with torch.enable_grad():
-                logits = _Attach.apply(recipe, computed[positions[0]], *operands)
-            for position in positions:
-                results[position] = logits
-        return tuple(results[: len(results) - added])
-
-    return run
+def reattached(exported: Sequence[Logits], arguments: Sequence[Any], computed: Sequence[Any]) -> list[Any]:
+    """What the graph has `computed`, with each of the `exported` logits differentiable."""
+    results = list(computed)
+    for positions, recipe, places, _ in exported:
+        with torch.enable_grad():
+            operands = ((arguments, computed)[kind][i] for kind, i in places)
+            logits = _Attach.apply(recipe, computed[positions[0]], *operands)
+        for position in positions:
+            results[position] = logits
+    return results
 
 
 def _places(recipe: _Recipe) -> list[_Place]:
@@ -137,7 +129,7 @@ class _Attach(torch.autograd.Function):
     def forward(ctx: Any, recipe: _Recipe, logits: Tensor, *operands: Tensor) -> Tensor:
         ctx.recipe = recipe
         ctx.save_for_backward(*operands)
-        return logits.detach()
+        return logits.data  # It counts its own writes, so autograd objects to none that the backward can bear.
 
     @staticmethod
     def backward(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, ...]:

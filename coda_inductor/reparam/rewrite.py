@@ -54,16 +54,16 @@ class Rewritten:
     records: list[Record]
     declined: list[Declined]
     logits: list[Logits]
-    """What `returned_logits.reattaching` must restore around the compiled graph."""
-    reread: set[Any]
-    """The storages that `overwrites.watching` must keep the caller from writing to."""
+    """What `returned_logits.reattached` must restore around the compiled graph."""
+    reread: dict[Any, bool]
+    """See `overwrites.reread_by`."""
 
 
 def rewrite(graph: Graph, found: Matches, trials: Trials, *, root: bool) -> Rewritten:
     """Rewrites in place. Only the `root` graph's outputs go to the caller of the compiled function."""
     chosen, declined = select(graph, found, trials, root=root)
     rewriter = _Rewriter(graph)
-    records, reread = [], set()
+    records, reread = [], dict[Any, bool]()
     for site, trial in chosen:
         try:
             records.append(rewriter.replace(site, trial))

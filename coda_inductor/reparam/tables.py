@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from coda_inductor.reparam.ops import after
+from coda_inductor.reparam import ops as ops  # Importing it defines the ops.
 
 
 class Table(NamedTuple):
@@ -34,4 +34,4 @@ class Table(NamedTuple):
         sizes = [1 if axis is None else source.shape[axis] for axis in self.row_axes]
         source = source.movedim(running, list(range(len(running)))).reshape(*sizes, self.head_size)
         # Behind an op of its own, or Inductor would compute it again for each launch that reads it.
-        return after(source.expand(*self.rows, self.head_size).reshape(-1, self.head_size), ())
+        return torch.ops.coda.after(source.expand(*self.rows, self.head_size).reshape(-1, self.head_size), ())

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from coda_inductor.attention import ops, origin
+from coda_inductor.attention import ops
 from coda_inductor.attention.inserted import attend_one_query, attend_unmasked, copy_heads
 from coda_inductor.attention.rewrite import CACHEABLE
 from coda_inductor.graphs import example
@@ -58,17 +58,6 @@ def test_broadcast_and_rectangular_masks(kind, dynamic):
         attention, operands(N if mask.shape[-2] == 1 else mask.shape[-2], mask.shape[-1]), mask, dynamic=dynamic
     )
     assert backend.served() == {route: 1}
-
-
-def test_a_constant_mask_is_made_once_for_all_compiles(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    made, evaluate = [], origin.Recipe.evaluate
-    monkeypatch.setattr(origin.Recipe, "evaluate", lambda recipe: made.append(1) or evaluate(recipe))
-    for width in (N, 3, N, 3):
-        torch.compiler.reset()
-        backend = agrees(lambda q, k, v, width=width: attention(q, k, v, band(N, width)), operands(N, N))
-        assert (inserted(backend)[-1].target is attend_unmasked) == (width == N)
-    assert len(made) == 2
 
 
 def test_a_static_causal_mask_becomes_is_causal(syncs):

@@ -71,6 +71,9 @@ def test_the_table_gives_each_decline_its_line_its_fact_and_a_remedy(command, co
     [
         (None, "no folder with a config.json"),
         ("{", "cannot read the config.json"),
+        ('{"model_type": "llama",\n}', "Expecting property name enclosed in double quotes: line 2 column 1"),
+        ('\ufeff{"model_type": "llama"}', "BOM"),
+        ('{"model_type": "llama", "vocab_size": "128"}', "expected int"),
         ("[]", "cannot read the config.json"),
         ('{"model_type": "unheard-of"}', "unheard-of"),
         ('{"model_type": "vit"}', "no causal language model"),
@@ -78,8 +81,24 @@ def test_the_table_gives_each_decline_its_line_its_fact_and_a_remedy(command, co
 )
 def test_a_missing_or_broken_config(command, tmp_path, name, text, words):
     if text is not None:
-        (tmp_path / "config.json").write_text(text)
+        (tmp_path / "config.json").write_text(text, "utf-8")
     assert_one_line(command(name, tmp_path), words)
+
+
+@pytest.mark.parametrize(
+    ("spared", "fused"),
+    [([], {"rmsnorm": 1, "loss": 1}), (["model.layers.*.mlp"], {"rmsnorm": 2, "residual": 1, "gated": 1, "loss": 1})],
+)
+def test_quantised_layers_are_not_promised_a_fusion(command, configured, spared, fused):
+    settings = {"quant_method": "fp8", "modules_to_not_convert": spared}
+    result = explained(command, configured(num_hidden_layers=1, quantization_config=settings))
+    assert (result["quantisation"], by_kind(result, "fused")) == ("fp8", fused)
+    assert by_kind(result, "declined")["rope"] == {"rope-path": 1}
+
+
+def test_a_gpu_without_kernels_is_not_called_slower(command, configured):
+    result = explained(command, configured(num_hidden_layers=1), "--gpu", "t4")
+    assert {code for codes in by_kind(result, "declined").values() for code in codes} == {"kernel-device"}
 
 
 def test_a_config_that_builds_no_model(command, configured):

@@ -1,6 +1,7 @@
-"""CuTe DSL is missing, or another package has replaced half of it."""
+"""CuTe DSL is missing, another package has replaced half of it, or it cannot run here."""
 
 import functools
+import importlib
 import logging
 import sys
 
@@ -13,30 +14,42 @@ from coda_inductor.lowering import choice
 from coda_inductor.lowering.choice import HOPPER, KernelUnavailable, Target
 from coda_inductor.options import Options
 from coda_inductor.transform import transform
+from tests.kernels import cases
 
 pytest.importorskip("triton")
 
 HALF = "raise AttributeError(\"module '_cutlass_ir' has no attribute 'populate'\")"
+CAUSES = {
+    "missing": "ModuleNotFoundError: import of cutlass",
+    "broken": "has no attribute 'populate'",
+    "old driver": "driver 575.51 or later, and this one is for CUDA 12.8",
+}
 
 
 def modules():
     return [name for name in sys.modules if name.startswith(("cutlass", "coda_inductor.lowering.cute"))]
 
 
-@pytest.fixture(params=["missing", "broken"])
+@pytest.fixture(autouse=True)
+def no_known_problem(monkeypatch):
+    monkeypatch.setattr(choice, "_cute_problems", [])
+
+
+@pytest.fixture(params=CAUSES)
 def cause(request, tmp_path, monkeypatch):
     """Lets this process import the library afresh, and gives the words that should explain its failure."""
     monkeypatch.setattr(coda_inductor.lowering, "cute", coda_inductor.lowering.cute)
     for name in modules():
         monkeypatch.delitem(sys.modules, name)
-    for name in ("_broken", "_cute_works"):
-        monkeypatch.setattr(choice, name, functools.cache(getattr(choice, name).__wrapped__))
+    monkeypatch.setattr(choice, "_broken", functools.cache(choice._broken.__wrapped__))
     if request.param == "missing":
         sys.modules["cutlass"] = None
+    elif request.param == "old driver":
+        monkeypatch.setattr(importlib.import_module("coda_inductor.lowering.cute.library"), "_driver", lambda: 12080)
     else:
         (tmp_path / "cutlass.py").write_text(HALF)
         monkeypatch.syspath_prepend(tmp_path)
-    yield "ModuleNotFoundError: import of cutlass" if request.param == "missing" else "has no attribute 'populate'"
+    yield CAUSES[request.param]
     for name in modules():
         del sys.modules[name]
 
@@ -73,3 +86,23 @@ def test_auto_falls_back_to_triton_with_one_warning(cause, caplog):
 def test_forcing_it_is_an_error_that_names_the_cause(cause):
     with pytest.raises(KernelUnavailable, match=cause):
         choice.require(Target("cute", HOPPER))
+
+
+@pytest.mark.parametrize("name", ["head", "norm-backward-ragged"])
+def test_a_first_launch_that_fails_runs_in_triton(name, monkeypatch, caplog):
+    def launcher(program, plan):
+        raise RuntimeError("cudaErrorInsufficientDriver")
+
+    pytest.importorskip("cutlass")
+    monkeypatch.setattr(choice.family("cute"), "launcher", launcher)
+    case = next(case for case in cases.CASES if case.name == name)
+    program, operands = case.build("cuda" if torch.cuda.is_available() else "cpu")
+    automatic, forced = (choice.choose(program, None, Target(kernels, HOPPER)) for kernels in ("auto", "cute"))
+    assert automatic.family == "cute"
+    for _ in range(2):
+        cases.check(program, operands, automatic)
+    (record,) = caplog.records
+    assert "Triton" in record.message and "InsufficientDriver" in record.message
+    assert choice.choose(program, None, Target("auto", HOPPER)).family == "triton"
+    with pytest.raises(RuntimeError, match="InsufficientDriver"):
+        cases.check(program, operands, forced)

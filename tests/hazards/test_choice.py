@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize(
-    ("dtype", "capability", "code"), [(cases.FP32, 90, "kernel-dtype"), (cases.BF16, 75, "inductor-is-faster")]
+    ("dtype", "capability", "code"), [(cases.FP32, 90, "kernel-dtype"), (cases.BF16, 75, "kernel-device")]
 )
 def test_a_slower_kernel_is_declined(dtype, capability, code):
     program, _ = cases.FULL_SIZE[0]._replace(dtype=dtype).build("meta")

@@ -19,6 +19,9 @@ import tvm_ffi
 
 from coda_inductor import files
 
+_OLDEST_DRIVER = 12090
+"""As `_driver` counts: 575.51 is the first release for CUDA 12.9."""
+
 
 class Library(NamedTuple):
     version: str
@@ -29,6 +32,8 @@ class Library(NamedTuple):
 @functools.cache
 def load() -> Library:
     """Raises whatever a missing or broken installation raises."""
+    if 0 < (driver := _driver()) < _OLDEST_DRIVER:
+        raise RuntimeError(f"it needs NVIDIA driver 575.51 or later, and this one is for CUDA {_release(driver)}")
     note = files.path(_installation(), ".json")
     if kept := files.read(note):
         library = Library(*json.loads(kept))
@@ -58,6 +63,10 @@ def _installation() -> tuple[object, ...]:
     stamps = sorted((path, (found := os.stat(path)).st_size, found.st_mtime_ns) for path in paths)
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
     return spec and spec.origin, stamps, settings, _driver()
+
+
+def _release(driver: int) -> str:
+    return f"{driver // 1000}.{driver % 1000 // 10}"
 
 
 def _driver() -> int:

@@ -4,12 +4,13 @@ import logging
 
 from torch.fx import Graph
 
-from coda_inductor.lowering.peepholes import partials, scatters, slots
+from coda_inductor.lowering.peepholes import launches, partials, scatters, slots
 
 PEEPHOLES = {
     "table gradients summed in a small buffer": scatters.compact,
     "launches that finish a reduction": partials.absorb_all,
     "launches that store in a slot": slots.absorb_all,
+    "launches that return no list": launches.unlist_lone_results,
 }
 """Each edits a graph, and tells in how many places."""
 

@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering import op  # noqa: F401 (registers the ops)
 from coda_inductor.lowering.plan import FEW_ROWS, Plan
+from coda_inductor.torch_private import inductor_setting
 
 LAUNCH = torch.ops.coda.launch.default
 
@@ -33,6 +34,20 @@ def short_calls(graph: Graph) -> Iterator[Call]:
         plan = Plan.loads(plan_text)
         if plan.family == "triton" and plan.rows <= FEW_ROWS and (program := Program.loads(program_text)).a:
             yield Call(node, list(operands), program, plan)
+
+
+def unlist_lone_results(graph: Graph) -> int:
+    """Inductor's C++ wrapper takes a list of one tensor for a tensor, in older releases."""
+    launches = graph.find_nodes(op="call_function", target=LAUNCH) if inductor_setting("cpp_wrapper", {}) else []
+    lone = [node for node in launches if len(value(node)) == 1]
+    for node in lone:
+        with graph.inserting_before(node):
+            result = insert(graph, torch.ops.coda.launch_one.default, *node.args, example=value(node)[0])
+        pin_strides(result)
+        for old in (*node.users, node):
+            old.replace_all_uses_with(result)
+            graph.erase_node(old)
+    return len(lone)
 
 
 def value(node: Any) -> Any:

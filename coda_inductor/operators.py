@@ -1,0 +1,63 @@
+"""How the ops in ``torch.ops.coda`` are defined, and the one that every room may need."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from coda_inductor import torch_private as private
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_library = torch.library.Library("coda", "FRAGMENT")
+_defined: list[tuple[Any, Callable[..., Any]]] = []
+
+
+def define(
+    schema: str,
+    fake: Callable[..., Any],
+    *,
+    flops: Callable[..., Any] | None = None,
+    strides: torch.Tag = torch.Tag.needs_exact_strides,
+) -> Callable[[_Function], _Function]:
+    """Makes a module-level function the op of its name. `fake` and `flops` take the op's arguments."""
+
+    def register(function: Any) -> Any:
+        name = function.__name__
+        _library.define(name + schema, tags=(strides,))
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"coda::{name}", fake, lib=_library)
+        op = getattr(torch.ops.coda, name)
+        if flops is not None:
+            register_flop_formula(op, get_raw=True)(lambda *arguments, out_val: flops(*arguments))
+
+        @functools.wraps(function)
+        def direct(*arguments: Any) -> Any:
+            return (op.default if private.dispatch_modes() else function)(*arguments)
+
+        _defined.append((op.default, direct))
+        return direct
+
+    return register
+
+
+def call_directly() -> None:
+    """Compiled graphs import and call the functions, unless a mode such as the FLOP counter must see the op.
+
+    The dispatcher takes longer than all the rest of a launch, and a graph that is loaded from a file finds its ops.
+    """
+    for op, function in _defined:
+        private.call_directly(op, function)
+
+
+@define("(Tensor value) -> Tensor", lambda value: value.new_empty_strided(value.shape, value.stride()))
+def copy(value: Tensor) -> Tensor:
+    """A clone with the same strides, which Inductor cannot remove: for a backward that must not see a later write."""
+    span = value.numel() and 1 + sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
+    return value.as_strided((span,), (1,)).clone().as_strided(value.shape, value.stride()).detach()
+
+
+torch.library.register_autograd("coda::copy", lambda _, gradient: gradient, lib=_library)

@@ -17,7 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from bench.workloads import Workload
 from coda_inductor.findings import KINDS
-from coda_inductor.lowering import codes, op
+from coda_inductor.lowering import op
 from coda_inductor.lowering.plan import FEW_ROWS
 from coda_inductor.measure import Step
 
@@ -72,7 +72,7 @@ class Contender:
         kernels = {site["kernel"] for graph in graphs for site in graph["fused"]} - {"torch"}
         problems = [f"{kind} is disabled but fused" for kind in self.disabled if fused[kind]]
         for kind, count in _expected(workload).items():
-            if kind not in self.disabled and fused[kind] + declined[kind, codes.SLOWER.name] < count:
+            if kind not in self.disabled and fused[kind] < count:
                 problems.append(f"{fused[kind]} {kind} fused, not {count}")
         hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
         cute = hopper and self.kernels == "auto" and workload.rows * workload.length > FEW_ROWS

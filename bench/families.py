@@ -1,8 +1,8 @@
 """Trains a tiny version of every causal language model in transformers for one step: ``python -m bench.families``.
 
 It compares the loss, the logits and every gradient with eager's, and writes what fused into docs/models.md. The pass
-and AOTAutograd run as they do under the backend, but no code is generated. The exit status is 1 if a model that works
-without the pass fails or disagrees with it.
+and AOTAutograd run as they do under the backend. One model in ten also goes through the backend itself, with Inductor's
+code. The exit status is 1 if a model that works without the pass fails or disagrees with it.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import json
 import logging
 import multiprocessing
 import warnings
+import zlib
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
@@ -32,8 +33,9 @@ _INTRODUCTION = f"""# Models
 
 `python -m bench.families` writes this page. It builds a version with {LAYERS} layers of each causal language model in
 transformers, with norm weights away from one and biases away from zero, and runs one training step in fp32 on the CPU:
-in eager, and through the pass and AOTAutograd with the epilogues' PyTorch reading. It runs no GPU kernel, and the
-kernels can decline a site for reasons of their own.
+in eager, and through the pass and AOTAutograd with the epilogues' PyTorch reading. One model in ten also goes through
+Inductor. Outputs are read after the backward. No GPU kernel runs, and the kernels can
+decline a site for reasons of their own.
 
 The numbers count fused sites. Several graphs mean graph breaks, and a graph that several layers share counts once.
 [patterns.md](patterns.md) explains the codes.
@@ -76,7 +78,7 @@ def worst_error(found: dict[str, Any], expected: dict[str, Any]) -> tuple[float,
     return max(errors)
 
 
-def compare(family: str, **overrides: Any) -> Outcome:
+def compare(family: str, *, inductor: bool = False, **overrides: Any) -> Outcome:
     try:
         model = tiny_model(family, **overrides)
         expected = step(model, **tiny_batch())
@@ -87,18 +89,27 @@ def compare(family: str, **overrides: Any) -> Outcome:
         without = _compiled(model, expected, _Reshaping(disable=",".join((*KINDS, "mask"))))
         if without.status == "fails":
             return Outcome("not run", f"also without the pass: {without.note.partition(':')[0]}")
+    elif (
+        inductor and (problem := _problem(model, expected, "coda")[0]) and not _problem(model, expected, "inductor")[0]
+    ):
+        return Outcome("fails", f"with Inductor's code: {problem}")
     return outcome
 
 
-def _compiled(model: torch.nn.Module, expected: dict[str, Any], backend: Traced) -> Outcome:
+def _problem(model: torch.nn.Module, expected: dict[str, Any], backend: Traced | str) -> tuple[str, float]:
     torch.compiler.reset()
     try:
         found = step(model, call=torch.compile(model, backend=backend), **tiny_batch())
     except Exception as problem:
-        return Outcome("fails", f"{type(problem).__name__}: {' '.join(str(problem).split())[:300]}")
+        return f"{type(problem).__name__}: {' '.join(str(problem).split())[:300]}", 0.0
     error, where = worst_error(found, expected)
-    if error > TOLERANCE:
-        return Outcome("fails", f"differs from eager: by {error:.1e} in {where}")
+    return f"differs from eager: by {error:.1e} in {where}" if error > TOLERANCE else "", error
+
+
+def _compiled(model: torch.nn.Module, expected: dict[str, Any], backend: Traced) -> Outcome:
+    problem, error = _problem(model, expected, backend)
+    if problem:
+        return Outcome("fails", problem)
     codes = sorted({code for _, code in backend.declined})
     return Outcome("agrees", "", backend.fused, codes, len(backend.graphs), error)
 
@@ -109,7 +120,8 @@ def _serve(pipe: Connection) -> None:
     torch.set_num_threads(1)
     with contextlib.suppress(EOFError):  # the sweep is over
         while True:
-            pipe.send(compare(pipe.recv()))
+            family = pipe.recv()
+            pipe.send(compare(family, inductor=zlib.crc32(family.encode()) % 10 == 0))
 
 
 class Worker:

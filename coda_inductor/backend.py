@@ -91,4 +91,5 @@ def _settings_for(transformed: Transformed, options: Options, settings: dict[str
     return needed
 
 
+private.trace_default_device()
 backend = Backend()

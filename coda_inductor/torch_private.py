@@ -268,6 +268,14 @@ def with_partition_pass(existing: Any, function: Callable[[torch.fx.Graph, int, 
     return Partitioner()
 
 
+def trace_default_device() -> None:
+    """In torch 2.11, Dynamo overlooks the default device for `arange` and most other factories. Later ones do this."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+    from torch.utils._device import _device_constructors
+
+    get_overridable_functions().update(_device_constructors())
+
+
 def calls_nested_regions(module: torch.fx.GraphModule) -> bool:
     graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
     return any(graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph) for graph in graphs)

@@ -115,6 +115,12 @@ def warnings_of(caplog, *functions, kernels="reference"):
     return [record.message for record in caplog.records if record.name.startswith("coda")]
 
 
+def test_a_factory_follows_the_default_device(settings):
+    compiled = torch.compile(lambda x: x + torch.arange(3), backend="coda", fullgraph=True)
+    with torch.device("meta"):
+        assert compiled(torch.ones(3)).is_meta
+
+
 def test_one_warning_when_linear_layers_fuse_nothing(settings, caplog):
     (message,) = warnings_of(caplog, lambda x, w: x.sin() + w.sum(), unfusable, lambda x, w: F.linear(x, w))
     assert "coda fused nothing" in message and "norm-axis" in message

@@ -29,6 +29,6 @@ DEVICE = Code(
 )
 SLOWER = Code(
     "inductor-is-faster",
-    "Inductor is faster at this size, dtype or GPU.",
+    "Inductor is faster at this size, dtype or GPU. No site is declined for this at present.",
     "Set `coda.kernels` to fuse the site regardless.",
 )

@@ -126,9 +126,10 @@ class _Search:
         used = {residual.norm for residual in residuals}
         rotated = {node: rotation.path[-1] for site in census.attentions for rotation in site for node in rotation.path}
         used |= {b.wide_norm for one in found for b in one.match.branches if isinstance(b, Rope)}
+        mapped = self.ledger.explained | {b.output for one in found for b in one.match.branches if isinstance(b, Map)}
         for norm, refusal in self.refused.items():
             of_heads = norm.output in rotated and len(shape(norm.input)) > len(shape(rotated[norm.output]))
-            if norm not in used and not of_heads:
+            if norm not in used and norm.output not in mapped and not of_heads:
                 self.ledger.decline(norm.kind, norm.source, refusal)
 
 

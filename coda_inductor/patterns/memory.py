@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from torch import autograd
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -92,7 +93,7 @@ class Memory:
         call, operands = self.calls[node], tensors(node)
         if call is not OPAQUE:
             return _Touches([call.input] if call.in_place else ())
-        if not operands or _picks(node) or is_inserted(node):
+        if not operands or _picks(node) or is_inserted(node) or node.target is autograd.grad:
             return _Touches()
         if is_hook(node):
             return _Touches(operands[:1])

@@ -172,3 +172,57 @@ def test_decoding():
         ours, theirs = torch.compile(attention, backend=backend)(*qkv, mask), attention(*qkv, mask)
     assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
     assert backend.outcomes() == ["fused"]
+
+
+def far_below_zero(keys):
+    """Operands on which the backward of cuDNN before 9.26 gives NaN, if the keys number 64 modulo 128."""
+    q, k, v = (x.detach() * 0.1 for x in operands(keys, keys, size=64, dtype=torch.bfloat16, device="cuda"))
+    q[..., 0], k[..., 0] = 1.0, -960.0
+    return [x.requires_grad_() for x in (q, k, v)]
+
+
+@pytest.mark.parametrize("kind", ["causal", "everything", "right-padded-lightly", "holes"])
+def test_cudnn_is_kept_from_its_known_fault(kind):
+    found = with_gradients(routed, far_below_zero(192), MASKS[kind][0](192).cuda())
+    assert all(x.isfinite().all() for x in found)
+
+
+def test_the_backward_keeps_out_of_a_kernel_that_the_forward_was_denied():
+    mask = MASKS["causal"][0](N).cuda()
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        out = routed(*cuda_operands(mask), mask)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out.sum().backward()
+    names = {event.name for event in profile.events()}
+    assert "aten::_flash_attention_backward" in names and not any("cudnn" in name for name in names)
+
+
+@torch.no_grad()
+def test_a_captured_graph_is_right_for_a_later_mask():
+    mask, later = (MASKS[kind][0](N).cuda() for kind in ("right-padded-lightly", "packed"))
+    qkv, compiled, graph = cuda_operands(mask), torch.compile(attention, backend="coda"), torch.cuda.CUDAGraph()
+    compiled(*qkv, mask)
+    with torch.cuda.graph(graph):
+        out = compiled(*qkv, mask)
+    mask.copy_(later)
+    graph.replay()
+    exact = dense(*(x.double() for x in qkv), mask)
+    assert (out - exact).norm() <= 1.5 * (dense(*qkv, mask) - exact).norm()
+
+
+@torch.no_grad()
+def test_more_sequences_than_a_grid_holds_are_declined():
+    backend, mask = Rewriter(), torch.ones(8, 8, dtype=torch.bool, device="cuda").tril()
+    qkv = operands(8, 8, batch=70_000, size=32, dtype=torch.bfloat16, device="cuda")
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        assert torch.equal(torch.compile(attention, backend=backend)(*qkv, mask), attention(*qkv, mask))
+    assert backend.outcomes() == ["mask-kernel"]
+
+
+def test_the_default_device_may_be_the_gpu():
+    backend, mask = Rewriter(), MASKS["packed"][0](N).cuda()
+    qkv = cuda_operands(mask)
+    with torch.device("cuda"):
+        out = torch.compile(attention, backend=backend)(*qkv, mask)
+    assert backend.served() == {"segments": 1}
+    assert torch.equal(out, routed(*qkv, mask))

@@ -178,7 +178,7 @@ def test_keys_that_are_written_after_the_call(where):
     """Eager's backward reads their repeat, which is a copy."""
 
     def layer(q, k, v, mask):
-        k, v = (k, v) if where == "by the caller" else (k * 1, v * 1)
+        k, v = (k, v) if where == "by the caller" else (k * 2, v * 2)
         out = attention(q, k, v, mask)
         if where == "in the graph":
             k.view(-1)[::2] = 0

@@ -92,10 +92,10 @@ def test_ops_match_their_fake_kernels(kind):
     checks = ("test_schema", "test_faketensor")
     classified = ([mask], [spans(mask)], [BATCH, 9], "", [])
     rest = (torch.ops.coda.classify(*classified), "", [], 0, 0.3)
-    out, lse = torch.ops.coda.attention(q, k, v, *rest)
+    out, lse = torch.ops.coda.attention(q, k, v, *rest, True)
     for op, args in (
         (torch.ops.coda.classify, classified),
-        (torch.ops.coda.attention, (q, k, v, *rest)),
+        (torch.ops.coda.attention, (q, k, v, *rest, True)),
         (torch.ops.coda.attention_backward, (torch.randn_like(q), q, k, v, out, lse, *rest)),
     ):
         assert set(torch.library.opcheck(op, args, test_utils=checks).values()) == {"SUCCESS"}

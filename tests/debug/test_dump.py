@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -122,6 +123,17 @@ def test_an_unwritable_directory_is_a_clear_error(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(DumpError, match=r"Cannot write the dump to .*file"):
         Folder(tmp_path / "file")
+
+
+def test_a_failed_write_leaves_no_temporary_file(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    folder = Folder(tmp_path)
+    monkeypatch.setattr(Path, "replace", full)
+    with pytest.raises(DumpError, match="No space left"):
+        folder.write({"report.json": "{}"})
+    assert not [path for path in tmp_path.iterdir() if str(os.getpid()) in path.name]
 
 
 def test_ranks_and_other_processes_that_write_at_once_stay_apart(tmp_path):

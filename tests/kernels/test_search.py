@@ -74,4 +74,5 @@ def test_only_max_autotune_searches(monkeypatch):
         for searching in (False, True):
             run(Target("auto", 90, searching), *parts)
     default, searched = launches
-    assert default.plan == family("cute").plan(default.program, 4096, 90) != searched.plan
+    assert default.plan == family("cute").plan(default.program, 4096, 90)._replace(replaceable=True) != searched.plan
+    assert searched.plan.replaceable

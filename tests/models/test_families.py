@@ -1,5 +1,8 @@
 """Model families that differ from Llama, each against eager. ``python -m bench.families`` runs all that there are."""
 
+import json
+from collections import Counter
+
 import pytest
 import torch
 from support import Traced, step
@@ -41,7 +44,7 @@ FAMILIES = {
     "gpt_neox": (ONE_LAYER, PARALLEL | {"layernorm": 3, "rope": 1}, []),
     "gptj": ({"n_layer": 1}, PARALLEL | {"rope": 1}, []),
     "falcon": (ONE_LAYER, PARALLEL, ["rope-path"]),
-    "mixtral": (ONE_LAYER, {"rmsnorm": 2, "rope": 1, "residual": 1, "loss": 1}, ["second-reader"]),
+    "mixtral": (ONE_LAYER, {"rmsnorm": 2, "rope": 1, "residual": 1, "loss": 1}, ["gate-path", "second-reader"]),
 }
 
 
@@ -50,6 +53,17 @@ def test_family(family):
     options, fused, declined = FAMILIES[family]
     outcome = families.compare(family, **options)
     assert (outcome.status, outcome.fused, outcome.declined) == ("agrees", fused, declined), outcome.note
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_neox"])
+def test_family_through_inductor(family, tmp_path):
+    options, fused, _ = FAMILIES[family]
+    model = tiny_model(family, **options)
+    compiled = torch.compile(model, backend="coda", options={"coda.dump": tmp_path})
+    found = step(model, call=compiled, **tiny_batch())
+    assert families.worst_error(found, step(model, **tiny_batch()))[0] < families.TOLERANCE
+    (graph,) = json.loads((tmp_path / "report.json").read_text())["graphs"]
+    assert Counter(site["kind"] for site in graph["fused"] if site["kind"] != "mask") == fused
 
 
 def test_lora():

@@ -33,7 +33,7 @@ MAPS = [
     *(lambda x, y, name=name: call(name, x) for name in ("neg", "abs", "sigmoid", "tanh", "erf")),
     *(lambda x, y, name=name: call(name, x * 0.25) for name in ("sin", "cos")),
     *(lambda x, y, name=name: call(name, x * x + 0.5) for name in ("log", "log1p", "sqrt", "rsqrt")),
-    lambda x, y: call("exp", -call("abs", x)),
+    *(lambda x, y, name=name: call(name, -call("abs", x)) for name in ("exp", "expm1")),
     lambda x, y: gradients(x * call("sigmoid", x), y, [x])[0],
 ]
 PAIRINGS = [None, Pairing(32, 64, 64), Pairing(1, 32, 32), Pairing(8, 16, 16), Pairing(16, 32, 80), Pairing(8, 32, 48)]

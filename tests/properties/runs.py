@@ -90,6 +90,7 @@ def run(block, caller, backend=None):
             losses += [(result * weights).real.sum()] if result.requires_grad and i != caller.unused else []
         if losses:
             sum(losses).backward()
+        seen |= {(call, "result afterwards", i): result.detach() for i, result in enumerate(results)}
         for name, x in inputs.items():
             if isinstance(x, torch.Tensor):
                 seen[call, "input", name] = x.detach()

@@ -88,4 +88,4 @@ def test_checkpointing_recomputes_one_layer_at_a_time():
     saved = {width: count for (width, _), count in saved_activations(backend).items() if width > 16}
     assert saved == {64: 3, 1000: 1}
     launches = backend.backwards[0].graph.find_nodes(op="call_function", target=LAUNCH)
-    assert len(launches) == 2 + 2 * (3 + 4)  # the head's; each layer's forward but for its last GEMM, and its backward
+    assert len(launches) == 1 + 2 * (3 + 4)  # the head's; each layer's forward but for its last GEMM, and its backward

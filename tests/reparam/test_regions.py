@@ -140,7 +140,7 @@ def test_adapters_behind_a_norm():
 
     def fused(h, low, labels):
         source = Input(h, Norm(True, model.gain, model.shift, 1e-3))
-        layer = Linear(model.w, None, Adapter(low, model.up, 0.5), h.dtype)
+        layer = Linear(model.w, None, (Adapter(low, model.up, 0.5),), h.dtype)
         readers = Readers((Reader("cross_entropy", Layout((), h.dtype), reduction="mean"),), ())
         head = Head(source, layer, None, None, labels, readers, Layout((5, 600), h.dtype), detached=True)
         return head.apply(Target("reference", None)).values[1]

@@ -7,6 +7,7 @@ code. The exit status is 1 if a model that works without the pass fails or disag
 
 import argparse
 import contextlib
+import copy
 import json
 import logging
 import multiprocessing
@@ -103,7 +104,11 @@ def _problem(model: torch.nn.Module, expected: dict[str, Any], backend: Traced |
     except Exception as problem:
         return f"{type(problem).__name__}: {' '.join(str(problem).split())[:300]}", 0.0
     error, where = worst_error(found, expected)
-    return f"differs from eager: by {error:.1e} in {where}" if error > TOLERANCE else "", error
+    if error > TOLERANCE:  # Some tiny models amplify fp32's rounding that much, in eager too.
+        exact = step(copy.deepcopy(model).double(), **tiny_batch()) if error < 10 * TOLERANCE else expected
+        if worst_error(found, exact)[0] > worst_error(expected, exact)[0]:
+            return f"differs from eager: by {error:.1e} in {where}", error
+    return "", error
 
 
 def _compiled(model: torch.nn.Module, expected: dict[str, Any], backend: Traced) -> Outcome:
@@ -157,7 +162,8 @@ def page(outcomes: dict[str, Outcome]) -> str:
     lines = [
         _INTRODUCTION,
         f"With {versions}, {counts['agrees']} of {len(outcomes)} families agree with eager to {TOLERANCE:g} in the",
-        f"loss, the logits and every gradient, {counts['fails']} fail, and {counts['not run']} could not be run.",
+        "loss, the logits and every gradient, or are nearer to fp64 than eager is.",
+        f"{counts['fails']} fail, and {counts['not run']} could not be run.",
         "",
         f"| Family | {' | '.join(KINDS)} | Graphs | Declined |",
         f"|---|{'--:|' * (len(KINDS) + 1)}---|",

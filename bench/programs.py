@@ -1,19 +1,26 @@
-"""The fused GEMMs of a Llama step, each as epilogue expressions over random operands."""
+"""The programs of a Llama step, recorded from the pass, with random operands."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import transformers
 from torch import Tensor
+from torch.fx import GraphModule
 
-from coda_inductor.epilogue import language as e
+from coda_inductor import torch_private as private
 from coda_inductor.epilogue.build import build
-from coda_inductor.epilogue.program import Pairing, Program
-from coda_inductor.reparam.gating import Gating
+from coda_inductor.epilogue.language import gemm, store
+from coda_inductor.epilogue.program import Program
+from coda_inductor.lowering import timing
+from coda_inductor.lowering.choice import Target
+from coda_inductor.options import Options
+from coda_inductor.reparam.rewrite.apply import Record
+from coda_inductor.transform import transform
 
 BF16 = torch.bfloat16
-_SWIGLU = Gating(0, e.formula(e.argument(0)), BF16)
-Parts = list[list[e.Result]]
 
 
 class Shape(NamedTuple):
@@ -41,113 +48,71 @@ def shape(text: str) -> Shape:
     return SHAPES[name]._replace(tokens=int(tokens)) if tokens else SHAPES[name]
 
 
-def _random(*sizes: int, dtype: torch.dtype = BF16) -> Tensor:
-    return torch.randn(sizes, dtype=dtype)
+class _Traced(Exception):
+    """Stops a compile, with the regions that the pass has made."""
 
 
-def _weight(outputs: int, inputs: int) -> Tensor:
-    return _random(outputs, inputs) * inputs**-0.5
-
-
-def _scale(s: Shape) -> e.Expr:
-    return e.row(torch.rand(s.tokens) + 0.5)
-
-
-def bare(s: Shape) -> Parts:
-    """No epilogue, and two B operands in one tile."""
-    a = _random(s.tokens, s.hidden)
-    return [[e.store(e.gemm((a, _weight(s.inner, s.hidden))), BF16) for _ in range(2)]]
-
-
-def _residual(s: Shape, depth: int) -> Parts:
-    product = e.gemm((_random(s.tokens, depth), _weight(s.hidden, depth)))
-    h = (product + e.tile(_random(s.tokens, s.hidden))).round(BF16)
-    return [[e.store(h, BF16), e.store(h * e.column(_random(s.hidden)), BF16), e.row_sum(h * h)]]
-
-
-def out_residual(s: Shape) -> Parts:
-    return _residual(s, s.hidden)
-
-
-def down_residual(s: Shape) -> Parts:
-    return _residual(s, s.inner)
-
-
-def qkv_rope(s: Shape) -> Parts:
-    a, r = _random(s.tokens, s.hidden), _scale(s)
-    cos, sin = (e.table(_random(s.tokens, s.head)) for _ in range(2))
-    q, k, v = (e.gemm((a, _weight(width, s.hidden))) * r for width in (s.hidden, s.kv, s.kv))
-    q, k = (z * cos + e.partner(z, Pairing(s.head // 2, s.head, s.head)) * sin for z in (q, k))
-    return [[e.store(z, BF16)] for z in (q, k, v)]
-
-
-def swiglu(s: Shape) -> Parts:
-    a, r = _random(s.tokens, s.hidden), _scale(s)
-    zs = [e.gemm((a, _weight(s.inner, s.hidden))) * r for _ in range(2)]
-    return [[e.store(value, BF16) for value in _SWIGLU.forward(zs)]]
-
-
-def swiglu_prefill(s: Shape) -> Parts:
-    return [swiglu(s)[0][:1]]
-
-
-def head(s: Shape) -> Parts:
-    logits = (e.gemm((_random(s.tokens, s.hidden), _weight(s.vocabulary, s.hidden))) * _scale(s)).round(BF16)
-    return [[e.store(logits, BF16), e.row_logsumexp(logits)]]
-
-
-def swiglu_backward(s: Shape) -> Parts:
-    upstream = e.gemm((_random(s.tokens, s.hidden), _weight(s.hidden, s.inner).t()))
-    gate, up = (_random(s.tokens, s.inner) for _ in range(2))
-    y = torch.nn.functional.silu(gate) * up
-    (d_gate, first), (d_up, second) = _SWIGLU.backward(upstream, e.tile(y), e.tile(gate))
-    return [[e.store(d_gate, BF16), e.store(d_up, BF16), e.row_sum(first + second)]]
-
-
-def _norm_backward(s: Shape, *depths: int) -> Parts:
-    dn = e.gemm(*((_random(s.tokens, depth), _weight(depth, s.hidden).t()) for depth in depths))
-    gain, r = e.column(_random(s.hidden)), _scale(s)
-    unit = e.tile(_random(s.tokens, s.hidden)) * r
-    dh = dn * gain * r - unit * _scale(s) + e.tile(_random(s.tokens, s.hidden))
-    return [[e.store(dh, BF16), e.store(unit * gain, BF16), e.column_sum(dn * unit)]]
-
-
-def qkv_backward(s: Shape) -> Parts:
-    return _norm_backward(s, s.hidden, s.kv, s.kv)
-
-
-def gate_up_backward(s: Shape) -> Parts:
-    return _norm_backward(s, s.inner, s.inner)
-
-
-def head_backward(s: Shape) -> Parts:
-    """One of eight chunks of the vocabulary, added to the sum so far."""
-    chunk = s.vocabulary // 2048 * 256
-    dn = e.gemm((_random(s.tokens, chunk), _weight(chunk, s.hidden).t()))
-    return [[e.store(dn + e.tile(_random(s.tokens, s.hidden, dtype=torch.float32)), torch.float32)]]
-
-
-PROGRAMS: dict[str, Callable[[Shape], Parts]] = {
-    function.__name__: function
-    for function in (
-        bare,
-        qkv_rope,
-        out_residual,
-        swiglu,
-        swiglu_prefill,
-        down_residual,
-        head,
-        head_backward,
-        swiglu_backward,
-        gate_up_backward,
-        qkv_backward,
+@functools.cache
+def _launches(sizes: Shape, training: bool) -> dict[str, tuple[list[Program], list[Program]]]:
+    """The forward and backward programs of each region of a one-layer Llama that has no memory."""
+    config = transformers.LlamaConfig(
+        hidden_size=sizes.hidden,
+        intermediate_size=sizes.inner,
+        head_dim=sizes.head,
+        num_attention_heads=sizes.hidden // sizes.head,
+        num_key_value_heads=sizes.kv // sizes.head,
+        vocab_size=sizes.vocabulary,
+        num_hidden_layers=1,
     )
+    records: list[Record] = []
+
+    def backend(module: GraphModule, _: object) -> Callable[..., None]:
+        records.extend(transform(module, Options(), Target("reference", None)).regions[""])
+        return _stop
+
+    with private.without_data(), contextlib.suppress(_Traced), torch.set_grad_enabled(training):
+        model, ids = transformers.AutoModelForCausalLM.from_config(config, dtype=BF16), torch.zeros(2, 64).long()
+        torch.compile(model, backend=backend, dynamic=False, fullgraph=True)(input_ids=ids, labels=ids, use_cache=False)
+    torch.compiler.reset()
+    return {x.region: ([one.program for one in x.forward], [one.program for one in x.backward]) for x in records}
+
+
+def _stop(*_: object) -> None:
+    raise _Traced
+
+
+_FORWARD, _BACKWARD = 0, 1
+GEMMS = {
+    "qkv_rope": ("Projection", _FORWARD, 0),
+    "out_residual": ("Residual", _FORWARD, 0),
+    "swiglu": ("Mlp", _FORWARD, 0),
+    "swiglu_prefill": ("Mlp", _FORWARD, 0),
+    "down_residual": ("Mlp", _FORWARD, 1),
+    "head": ("LossHead", _FORWARD, 0),
+    "head_backward": ("LossHead", _BACKWARD, 1),
+    "swiglu_backward": ("Mlp", _BACKWARD, 0),
+    "gate_up_backward": ("Mlp", _BACKWARD, 1),
+    "qkv_backward": ("Projection", _BACKWARD, 1),
 }
+"""Where each is among the launches of a region."""
+PASSES = {"rope_backward": ("Projection", _BACKWARD, 0), "loss_backward": ("LossHead", _BACKWARD, 0)}
+PROGRAMS = ["bare", *GEMMS]
+
+
+def shipped(name: str, sizes: Shape) -> Program:
+    """``bare`` is for comparison: SwiGLU's GEMM with no epilogue."""
+    if name == "bare":
+        a, *weights = (
+            torch.empty(rows, sizes.hidden, dtype=BF16, device="meta") for rows in (1, sizes.inner, sizes.inner)
+        )
+        return build([store(gemm((a, weight)), BF16) for weight in weights])[0]
+    region, direction, position = (GEMMS | PASSES)[name]
+    return _launches(sizes._replace(tokens=0), training=name != "swiglu_prefill")[region][direction][position]
 
 
 def problem(name: str, sizes: Shape, device: str) -> tuple[Program, list[Tensor]]:
-    with torch.device(device):
-        return build(*PROGRAMS[name](sizes))
+    program = shipped(name, sizes)
+    return program, timing.operands(program, sizes.tokens, device)
 
 
 def packed(program: Program, operands: list[Tensor]) -> tuple[Tensor, Tensor]:

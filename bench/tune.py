@@ -23,12 +23,12 @@ from bench import programs
 from bench.turns import Turns
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering.cute import cache, defaults
-from coda_inductor.lowering.cute.tiling import Layout, Tiling
+from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from coda_inductor.lowering.op import Kernel, finish
 from coda_inductor.lowering.timing import Call, error, interleaved
 
 SHAPES = ("1B", "8B", "135M", "1B@2048", "135M@2048", "1B@512", "135M@512", "1B@128")
-TUNED = [name for name in programs.PROGRAMS if name != "bare"]
+TUNED = list(programs.GEMMS)
 
 _LARGE = (Tiling(128, 192, 1, 2, 1), Tiling(192, 128, 1, 1, 2, group=12), Tiling(64, 256, 0, 2, 1))
 _SMALL = (
@@ -62,18 +62,18 @@ def candidates(program: Program, rows: int) -> list[list[Tiling]]:
 
     tiles = map(settings, _LARGE) if rows > _SMALL_ROWS else ([tile] for tile in _LARGE + _SMALL)
     fitted = (dict.fromkeys(map(work.fitted, tilings)) for tilings in tiles)
-    return list(filter(None, ([t for t in tilings if Layout(program, t).refusal() is None] for tilings in fitted)))
+    return list(filter(None, ([t for t in tilings if Placement(program, t).refusal() is None] for tilings in fitted)))
 
 
 def compile_all(shapes: list[programs.Shape], names: list[str]) -> None:
     traced = [(programs.problem(name, shape, "meta")[0], shape.tokens) for shape in shapes for name in names]
-    layouts = {cache.layout_of(each, t) for each, rows in traced for tile in candidates(each, rows) for t in tile}
+    placements = {cache.placement_of(each, t) for each, rows in traced for tile in candidates(each, rows) for t in tile}
     with multiprocessing.get_context("fork").Pool() as pool:
-        pool.map(_compile, [layout for layout in layouts if not cache.path(layout).exists()], chunksize=1)
+        pool.map(_compile, [placement for placement in placements if not cache.path(placement).exists()], chunksize=1)
 
 
-def _compile(layout: Layout) -> None:
-    cache.build(layout)
+def _compile(placement: Placement) -> None:
+    cache.build(placement)
 
 
 def measure(name: str, shape: programs.Shape, rounds: int) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def measure(name: str, shape: programs.Shape, rounds: int) -> dict[str, Any]:
     rested: dict[Tiling, float] = {}
     first = None
     for tilings in candidates(program, shape.tokens):
-        kernels = {tiling: Kernel(program, Layout(program, tiling).plan()) for tiling in tilings}
+        kernels = {tiling: Kernel(program, Placement(program, tiling).plan()) for tiling in tilings}
         for tiling, kernel in kernels.items():
             results = finish(program, kernel(operands))
             first = first or results

@@ -13,8 +13,8 @@ from coda_inductor.debug import dump, snapshot
 from coda_inductor.debug.log import Log
 from coda_inductor.lowering.peepholes import apply as peepholes
 from coda_inductor.options import Options, split
-from coda_inductor.reparam.checkpoints import save_block_outputs
-from coda_inductor.reparam.saved import separate
+from coda_inductor.reparam.rewrite.checkpoints import save_block_outputs
+from coda_inductor.reparam.rewrite.saved import separate
 from coda_inductor.transform import CACHEABLE, Transformed, transform
 
 _CACHEABLE = "unsafe_marked_cacheable_functions"

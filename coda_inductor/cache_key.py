@@ -3,10 +3,10 @@
 import functools
 import hashlib
 from importlib import metadata
-from pathlib import Path
 
 import torch
 
+from coda_inductor import fingerprint
 from coda_inductor.options import Options
 from coda_inductor.transform import Transformed
 
@@ -31,12 +31,7 @@ def cache_key(options: Options, transformed: Transformed) -> str:
 @functools.cache
 def installation() -> str:
     """A hash of the package's files and of the kernel libraries' versions."""
-    root = Path(__file__).parent
-    digest = hashlib.sha256(repr([_version(name) for name in _LIBRARIES]).encode())
-    for path in sorted(root.rglob("*")):
-        if path.is_file() and "__pycache__" not in path.parts:
-            digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
-    return digest.hexdigest()
+    return repr((fingerprint.sources(fingerprint.PACKAGE), [_version(name) for name in _LIBRARIES]))
 
 
 def _version(name: str) -> str | None:

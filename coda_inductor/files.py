@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from coda_inductor import torch_private
+from coda_inductor import fingerprint, torch_private
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -50,15 +50,7 @@ def read(file: Path) -> bytes:
 
 def _upgraded() -> bool:
     """Some modules are imported late, so after an upgrade this process may mix two releases, which no key describes."""
-    return any(_stamp(source) != stamp for source, stamp in _SOURCES.items())
+    return fingerprint.stamps(fingerprint.PACKAGE, pattern="*.py") != _STAMPS
 
 
-def _stamp(source: Path) -> tuple[int, int] | None:
-    try:
-        found = source.stat()
-    except OSError:
-        return None
-    return found.st_size, found.st_mtime_ns
-
-
-_SOURCES = {source: _stamp(source) for source in Path(__file__).parent.rglob("*.py")}
+_STAMPS = fingerprint.stamps(fingerprint.PACKAGE, pattern="*.py")

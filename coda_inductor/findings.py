@@ -18,8 +18,11 @@ class Source(NamedTuple):
         return f"{self.path.replace(chr(92), '/').rpartition('/')[2]}:{self.line}"
 
 
+Site = tuple[Kind, Source]
+
+
 class Code(NamedTuple):
-    """One reason to leave a site to Inductor. The name is public and stable; each room lists its own in ``codes``."""
+    """One reason to leave a site to Inductor. The name is public and stable; each folder lists its own in ``codes``."""
 
     name: str
     meaning: str
@@ -49,3 +52,6 @@ class Refusal(Exception):
         super().__init__(f"[{code.name}] {reason}")
         self.code = code
         self.reason = reason
+
+    def declining(self, *sites: Site) -> list[Declined]:
+        return [Declined(*site, self.code, self.reason) for site in sites]

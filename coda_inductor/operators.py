@@ -1,4 +1,4 @@
-"""How the ops in ``torch.ops.coda`` are defined, and the one that every room may need."""
+"""How the ops in ``torch.ops.coda`` are defined, and the one that every folder may need."""
 
 import functools
 from collections.abc import Callable

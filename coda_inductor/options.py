@@ -1,7 +1,5 @@
 """The backend's own options, from ``torch.compile(options=...)`` and the environment."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass

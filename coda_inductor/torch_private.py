@@ -48,6 +48,15 @@ def pins_attention_kernel(target: object) -> bool:
     return target is _sdpa_kernel
 
 
+def value(node: Any) -> Any:
+    """The example of a node in one of Inductor's graphs, or a constant itself."""
+    return node.meta.get("val") if isinstance(node, torch.fx.Node) else node
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
 def is_operator(target: object) -> bool:
     """Whether `target` is one of ``torch.ops``, whose name may be anybody's."""
     return isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
@@ -75,6 +84,7 @@ def saved_tensors(node: Any) -> list[Any]:
     return [*checked, *getattr(node, "_tensors_no_vc_check", ())]
 
 
+without_autocast = torch._C._DisableAutocast  # `torch.autocast` raises for a device that lacks it
 dispatch_modes = torch._C._len_torch_dispatch_stack
 
 CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"

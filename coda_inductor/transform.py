@@ -1,7 +1,5 @@
 """The pass: finds the patterns of a Dynamo graph and of the bodies that it calls, and rewrites them in place."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,22 +9,22 @@ from torch import autograd
 from torch.fx import Graph, GraphModule, Node
 
 from coda_inductor.attention import rewrite as attention
-from coda_inductor.findings import KINDS, Declined, Fused
-from coda_inductor.graphs import CHECKPOINT, TRANSPARENT, bodies_of, describe
+from coda_inductor.findings import KINDS, Declined, Fused, Refusal
+from coda_inductor.graph.codes import TRANSFORM
+from coda_inductor.graph.memory import Memory
+from coda_inductor.graph.nodes import CHECKPOINT, TRANSPARENT, bodies_of, describe
+from coda_inductor.graph.normal import normalise
+from coda_inductor.graph.replay import Replays
 from coda_inductor.lowering.choice import Target
 from coda_inductor.lowering.run import Launch
 from coda_inductor.options import Options
-from coda_inductor.patterns import codes
 from coda_inductor.patterns.find import find
 from coda_inductor.patterns.matches import Matches
-from coda_inductor.patterns.memory import Memory
-from coda_inductor.patterns.normal import normalise
-from coda_inductor.patterns.replay import Replays
-from coda_inductor.reparam import call, policies, sites
-from coda_inductor.reparam.overwrites import Watch
-from coda_inductor.reparam.returned_logits import Logits, reattached
-from coda_inductor.reparam.rewrite import Record, rewrite
-from coda_inductor.reparam.trial import Trials
+from coda_inductor.reparam.rewrite import call, policies
+from coda_inductor.reparam.rewrite.apply import Record, rewrite
+from coda_inductor.reparam.rewrite.overwrites import Watch
+from coda_inductor.reparam.rewrite.returned_logits import Logits, reattached
+from coda_inductor.reparam.rewrite.trial import Trials
 
 CACHEABLE = (*call.CACHEABLE, *attention.CACHEABLE)
 """Every function that the pass puts into a graph."""
@@ -84,7 +82,7 @@ def transform(
     operations = [policies.remember(body, replays) for _, body, _ in bodies]
     for path, body, callers in bodies if memories else ():
         found = find(body.graph, memories[body], options.disable)
-        result.declined += found.declined
+        result.declined += () if "bwd_body" in path else found.declined  # A handwritten backward has no sites.
         if opaque := [caller for caller in callers if caller not in TRANSPARENT]:  # they trace past a backward
             result.declined += _refuse(found, f"the site is in the body of {opaque[0]}")
             continue
@@ -145,6 +143,5 @@ def _differentiates_twice(graph: Graph) -> bool:
 
 
 def _refuse(found: Matches, reason: str) -> list[Declined]:
-    kinds = [kind for projection in found.projections for kind in sites.kinds(projection)]
-    kinds += [kind for residual in found.residuals for kind in sites.residual_kinds(residual)]
-    return [Declined(kind, source, codes.TRANSFORM, reason) for kind, source in kinds]
+    matches: list[Any] = [*found.projections, *found.residuals]
+    return Refusal(TRANSFORM, reason).declining(*(site for match in matches for site in match.sites))

@@ -1,6 +1,7 @@
 """Models, and ways to compile and compare them, that the tests share."""
 
 import copy
+import json
 from collections import Counter
 from contextlib import nullcontext
 
@@ -11,7 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from coda_inductor.options import split
-from coda_inductor.reparam.checkpoints import save_block_outputs
+from coda_inductor.reparam.rewrite.checkpoints import save_block_outputs
 from coda_inductor.transform import transform
 
 _TINY = {
@@ -66,6 +67,17 @@ def batch(model, rows=2, length=9):
     labels = ids.clone()
     labels[:1, : length // 3] = -100
     return {"input_ids": ids, "labels": labels}
+
+
+def dumping(directory):
+    """The real backend, for `fused_in` to tell what it did."""
+    return {"backend": "coda", "options": {"coda.dump": directory}}
+
+
+def fused_in(directory):
+    """For each graph, how many sites of each kind fused, masks aside."""
+    graphs = json.loads((directory / "report.json").read_text())["graphs"]
+    return [Counter(site["kind"] for site in graph["fused"] if site["kind"] != "mask") for graph in graphs]
 
 
 class Traced:
@@ -129,7 +141,7 @@ class NotRun(Exception):
     pass
 
 
-def traced_only(model, target, **arguments):
+def traced_only(model, target, *args, **arguments):
     """The forward and backward graphs for `target`, whose kernels could not run here."""
     backend = Traced(target)
 
@@ -141,7 +153,7 @@ def traced_only(model, target, **arguments):
         return halt
 
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), pytest.raises(NotRun):
-        torch.compile(model, backend=trace, fullgraph=True)(**arguments)
+        torch.compile(model, backend=trace, fullgraph=True)(*args, **arguments)
     return backend
 
 

@@ -12,9 +12,9 @@ from reparam.blocks import Function
 from support import Traced, check, traced_only, unsettle
 
 from coda_inductor.epilogue.language import argument, call, formula
+from coda_inductor.graph.barriers import Cover
 from coda_inductor.lowering.choice import Target
 from coda_inductor.patterns import branches
-from coda_inductor.patterns.barriers import Found, region
 from coda_inductor.patterns.matches import Map
 
 PAGE = Path(__file__).parents[1] / "docs" / "adding-a-fusion.md"
@@ -72,14 +72,14 @@ def test_a_head_that_cute_cannot_take_leaves_the_first_norm_fused(page):
 def test_an_operand_in_each_role_gets_its_gradient(role, shape, monkeypatch):
     def find_gates(survey, layers, norms):
         (layer,) = layers
-        sigmoid = survey.sole_reader(layer.match.output)
+        sigmoid = survey.sole_reader(layer.output)
         product = survey.sole_reader(sigmoid)
         if product is None:
             return []
         other = survey[product]["other"]
         program = formula(call("sigmoid", argument(0)) * argument(1))
-        match = Map("gated", (layer.match,), program, product, layer.match.source, ((role, other),))
-        return [Found(match, layer.region | region([sigmoid, product], [other]))]
+        cover = layer.cover | Cover.of([sigmoid, product], [other])
+        return [Map("gated", (layer,), program, product, layer.source, cover, ((role, other),))]
 
     def gated(m, x):
         gate = F.linear(F.rms_norm(x, (8,), m.gain, 1e-3), m.w).sigmoid()

@@ -1,15 +1,13 @@
 """``backend="coda"`` itself, with Inductor behind it."""
 
 import itertools
-import json
 import logging
 import re
-from collections import Counter
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Traced, assert_same, batch, llama_counts, step, tiny_llama
+from support import Traced, assert_same, batch, fused_in, llama_counts, step, tiny_llama
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 from torch._inductor import config
@@ -20,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from coda_inductor import cache_key, torch_private
 from coda_inductor.epilogue.reference import rounded
 from coda_inductor.lowering.choice import Target
-from coda_inductor.reparam import slices
+from coda_inductor.reparam.algebra import chunks
 
 
 def activation(x, w):
@@ -29,11 +27,6 @@ def activation(x, w):
 
 def operands():
     return torch.randn(4, 16), torch.randn(16, 16, requires_grad=True)
-
-
-def fused_in(directory):
-    graphs = json.loads((directory / "report.json").read_text())["graphs"]
-    return [Counter(site["kind"] for site in graph["fused"] if site["kind"] != "mask") for graph in graphs]
 
 
 @pytest.fixture
@@ -77,7 +70,10 @@ def test_options_are_in_the_cache_key(settings):
     for options in ({}, {"coda.disable": "rope"}, {"coda.kernels": "reference"}, {}):
         torch.compiler.reset()
         torch.compile(activation, backend="coda", options=options)(*operands())
-    keys = [given["unsafe_marked_cacheable_functions"]["coda_inductor.reparam.call.coda_region"] for given in settings]
+    keys = [
+        given["unsafe_marked_cacheable_functions"]["coda_inductor.reparam.rewrite.call.coda_region"]
+        for given in settings
+    ]
     assert len(set(keys)) == 3 and keys[0] == keys[3]
 
 
@@ -119,6 +115,12 @@ def test_a_factory_follows_the_default_device(settings):
     compiled = torch.compile(lambda x: x + torch.arange(3), backend="coda", fullgraph=True)
     with torch.device("meta"):
         assert compiled(torch.ones(3)).is_meta
+
+
+def test_a_model_on_the_meta_device_is_left_to_inductor(settings, caplog):
+    with torch.device("meta"):
+        assert torch.compile(activation, backend="coda")(*operands()).is_meta
+    assert "no kernels for meta" in caplog.text
 
 
 def test_one_warning_when_linear_layers_fuse_nothing(settings, caplog):
@@ -216,7 +218,7 @@ def test_inductor_holds_one_chunk_at_a_time_and_copies_no_slice(monkeypatch):
     def loss(x, gain, w, labels):
         return F.cross_entropy(F.linear(F.rms_norm(x, (16,), gain), w), labels)
 
-    monkeypatch.setattr(slices, "NARROWEST", 256)
+    monkeypatch.setattr(chunks, "NARROWEST", 256)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((8, 16), (16,), (1000, 16))]
     labels = torch.randint(1000, (8,))
     compiled = torch.compile(loss, backend="coda", options={"coda.kernels": "triton", "fx_graph_cache": False})
@@ -224,11 +226,11 @@ def test_inductor_holds_one_chunk_at_a_time_and_copies_no_slice(monkeypatch):
     assert_same(dict(enumerate(found)), dict(enumerate(torch.autograd.grad(loss(*inputs, labels), inputs))), 1e-5)
 
     writes = re.findall(r"^ *coda_matmul_into\((\w+), \d+, reinterpret_tensor\((\w+),.* (\w+)\)$", backward, re.M)
-    outs, chunks, rows = zip(*writes, strict=True)
+    outs, pieces, rows = zip(*writes, strict=True)
     assert (len(writes), len(set(outs)), len(set(rows))) == (4, 1, 1)
     assert len(re.findall(r"empty_strided_cpu\(\(1000, 16\)", backward)) == 1
     assert not re.findall(r"empty_strided_cpu\(\(8, (?:256|1000)\)", forward + backward)
-    for chunk, following in itertools.pairwise(chunks):
+    for chunk, following in itertools.pairwise(pieces):
         assert backward.index(f"del {chunk}\n") < backward.index(f"{following} = ")
 
 

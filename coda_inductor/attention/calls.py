@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from coda_inductor.attention.repeats import Heads, before_repeat
-from coda_inductor.graphs import example
-from coda_inductor.patterns.memory import Memory
-from coda_inductor.patterns.values import equal
+from coda_inductor.graph.memory import Memory
+from coda_inductor.graph.nodes import example
+from coda_inductor.graph.values import equal
 
 _ATEN = torch.ops.aten.scaled_dot_product_attention
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")

@@ -4,8 +4,6 @@ Its recipe runs on the CPU. A value too large to hold is kept as a `_Sum` or a `
 masks need. For any other, nothing is found here, and the mask is classified when it is first used.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from typing import Any, NamedTuple
@@ -20,7 +18,7 @@ from coda_inductor.attention.inserted import as_rows
 from coda_inductor.attention.origin import Recipe
 from coda_inductor.attention.repeats import adds_axes
 from coda_inductor.attention.structure import Route, recover, spans
-from coda_inductor.graphs import example, torch_name
+from coda_inductor.graph.nodes import example, torch_name
 
 LARGEST = 2**22
 """The most elements that a tensor gets here."""

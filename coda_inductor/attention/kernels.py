@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend
 
 from coda_inductor import torch_private as private
 from coda_inductor.attention.bits import bias
-from coda_inductor.patterns.values import equal
+from coda_inductor.graph.values import equal
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 

@@ -9,8 +9,8 @@ from coda_inductor import torch_private as private
 from coda_inductor.attention import codes
 from coda_inductor.attention.calls import Call
 from coda_inductor.findings import Refusal
-from coda_inductor.graphs import example, traced
-from coda_inductor.patterns.values import equal
+from coda_inductor.graph.nodes import example, traced
+from coda_inductor.graph.values import equal
 
 _GRID = 65535
 

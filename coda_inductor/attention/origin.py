@@ -8,8 +8,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from coda_inductor import torch_private as private
-from coda_inductor.graphs import example, is_pure, torch_name
-from coda_inductor.patterns.memory import Memory
+from coda_inductor.graph.memory import Memory
+from coda_inductor.graph.nodes import example, is_pure, torch_name
 
 
 class Recipe(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from coda_inductor.graphs import example, torch_name, traced
-from coda_inductor.patterns.memory import Memory, is_hook
-from coda_inductor.patterns.values import same_shape
+from coda_inductor.graph.memory import Memory, is_hook
+from coda_inductor.graph.nodes import example, torch_name, traced
+from coda_inductor.graph.values import same_shape
 
 
 class Heads(NamedTuple):

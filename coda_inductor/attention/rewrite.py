@@ -18,10 +18,10 @@ from coda_inductor.attention.repeats import Heads
 from coda_inductor.attention.scopes import Scope, walk
 from coda_inductor.attention.structure import Route
 from coda_inductor.findings import Declined, Fused, Refusal
-from coda_inductor.graphs import example, is_pure, source
-from coda_inductor.patterns.memory import Memory
-from coda_inductor.patterns.replay import Replays
-from coda_inductor.patterns.values import equal, same_shape
+from coda_inductor.graph.memory import Memory
+from coda_inductor.graph.nodes import example, is_pure, source
+from coda_inductor.graph.replay import Replays
+from coda_inductor.graph.values import equal, same_shape
 
 CACHEABLE = (classify, attend, attend_unmasked, attend_one_query, copy_heads)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import GraphModule, Node
 
-from coda_inductor.graphs import example
-from coda_inductor.patterns.memory import Memory
+from coda_inductor.graph.memory import Memory
+from coda_inductor.graph.nodes import example
 
 
 @dataclass(eq=False)

@@ -16,7 +16,7 @@ from coda_inductor.cli import quantised, settings, sites
 from coda_inductor.cli.problem import Problem, cause
 from coda_inductor.cli.workload import Request, Workload
 from coda_inductor.debug import dump, estimate, report, snapshot
-from coda_inductor.graphs import example
+from coda_inductor.graph.nodes import example
 from coda_inductor.lowering.choice import HOPPER, Target
 from coda_inductor.options import Options
 from coda_inductor.transform import transform

@@ -1,7 +1,5 @@
 """Loads a model, and says how to call it."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any, NamedTuple

@@ -2,11 +2,13 @@
 
 from coda_inductor.attention import codes as attention
 from coda_inductor.findings import Code
+from coda_inductor.graph import codes as graph
 from coda_inductor.lowering import codes as lowering
 from coda_inductor.patterns import codes as patterns
 from coda_inductor.reparam import codes as reparam
 
-ROOMS = {
+FOLDERS = {
+    "No one call can stand for the nodes": graph,
     "The region is not quite a pattern": patterns,
     "The match cannot be rewritten": reparam,
     "No kernel should run it": lowering,
@@ -25,7 +27,7 @@ one of these stable codes, the model's source line and the offending fact. They 
 
 
 def codes() -> dict[str, list[Code]]:
-    return {title: [x for x in vars(room).values() if isinstance(x, Code)] for title, room in ROOMS.items()}
+    return {title: [x for x in vars(folder).values() if isinstance(x, Code)] for title, folder in FOLDERS.items()}
 
 
 def markdown() -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from coda_inductor.debug.snapshot import Snapshot, Step
 from coda_inductor.epilogue.program import ITEMSIZE, Program
-from coda_inductor.reparam.rewrite import Record
+from coda_inductor.reparam.rewrite.apply import Record
 from coda_inductor.transform import Transformed
 
 
@@ -61,12 +61,9 @@ def _fused_traffic(steps: list[Step], owners: dict[Step, Record]) -> int:
         return 0
     rows = math.prod(gemms[0].shape[:-1])
     traffic = sum(rows * _bytes_per_row(launch.program) for launch in record.forward)
-    kinds = {site.kind for site in record.sites}
-    if record.kind == "Mlp" and "residual" not in kinds:  # its second GEMM has no epilogue, and is no launch of ours
+    if record.plain_gemm:
         traffic += _activations(gemms[-1]) + gemms[-1].bytes
-    # A sum's own norm is of its GEMM's result, and its pass is among the launches.
-    normed = record.kind != "Residual" and kinds & {"rmsnorm", "layernorm"}
-    if normed and not any(_makes_statistics(owners.get(x)) for x in steps[0].inputs):
+    if record.normed and not any(_makes_statistics(owners.get(x)) for x in steps[0].inputs):
         traffic += _activations(steps[0]) + _activations(gemms[0])
     return traffic
 

@@ -1,7 +1,5 @@
 """A directory that one process writes its dump into, and in which no one else's file is ever lost."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import json

@@ -7,7 +7,8 @@ from torch.fx import GraphModule
 
 from coda_inductor import torch_private as private
 from coda_inductor.findings import Declined
-from coda_inductor.graphs import describe
+from coda_inductor.graph.codes import RETURNED
+from coda_inductor.graph.nodes import describe
 from coda_inductor.options import Options
 from coda_inductor.patterns import codes
 from coda_inductor.transform import Transformed
@@ -32,7 +33,7 @@ _CPU = (
     "On the CPU, coda runs its fusions as plain PyTorch operations with fp32 GEMMs. That is for checking, not for "
     "speed: the kernels need an NVIDIA GPU."
 )
-_FRAGMENTS = (codes.RETURNED, codes.LOSS_NO_HEAD, codes.NORM_ROWS)
+_FRAGMENTS = (RETURNED, codes.LOSS_NO_HEAD, codes.NORM_ROWS)
 """What the rest of a model is declined for, where its layers are in a graph of their own."""
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from coda_inductor.debug.snapshot import Snapshot, Step
 from coda_inductor.findings import Declined, Source
-from coda_inductor.reparam.rewrite import Record
+from coda_inductor.reparam.rewrite.apply import Record
 from coda_inductor.transform import Transformed
 
 _LONGEST_LAYER = 500

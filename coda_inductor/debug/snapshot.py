@@ -12,8 +12,8 @@ from torch.fx import GraphModule, Node
 
 from coda_inductor import torch_private as private
 from coda_inductor.findings import Source
-from coda_inductor.graphs import describe, example, share_memory, source
-from coda_inductor.reparam.rewrite import Record
+from coda_inductor.graph.nodes import describe, example, source
+from coda_inductor.reparam.rewrite.apply import Record
 from coda_inductor.transform import Transformed
 
 _GEMMS = ("linear", "addmm", "mm", "matmul")
@@ -90,6 +90,4 @@ def _steps(module: GraphModule, path: str) -> Iterator[Step]:
 
 
 def _views(value: Any, node: Node) -> bool:
-    """Whether `value` shares memory with `node`'s tensor, or with the first of its tensors."""
-    other = example(node)
-    return share_memory(value, other[0] if isinstance(other, tuple | list) else other)
+    return not set(private.memories(value)).isdisjoint(private.memories(example(node)))

@@ -29,6 +29,8 @@ import json
 import math
 from typing import Any, Literal, NamedTuple
 
+from coda_inductor.tree import record
+
 Role = Literal["a", "b", "tile", "row", "column", "partials"]
 Sink = Literal["store", "row_sum", "column_sum", "row_logsumexp"]
 
@@ -43,6 +45,7 @@ ITEMSIZE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 _SHAPES = {"b": "N, {}", "row": "M", "column": "{}", "partials": "{}, M"}
 
 
+@record
 class Pairing(NamedTuple):
     """In each group of `period` columns the first `span` pair up, `distance` apart. The others pair with themselves."""
 
@@ -57,6 +60,7 @@ class Pairing(NamedTuple):
         return column - self.distance if offset // self.distance % 2 else column + self.distance
 
 
+@record
 class Op(NamedTuple):
     name: str
     args: tuple[int, ...] = ()

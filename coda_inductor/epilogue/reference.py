@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from coda_inductor.epilogue.program import Op, Pairing, Part, Program
+from coda_inductor.epilogue.program import Formula, Op, Pairing, Part, Program
 
 
 def evaluate(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -28,6 +28,19 @@ def evaluate(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
                 case "row_logsumexp":
                     results.append(value.logsumexp(1))
     return results
+
+
+def value_of(formula: Formula | None, x: Tensor) -> Tensor:
+    """`formula` at `x`, in the dtype of `x`. None is the identity."""
+    values: list[Tensor] = []
+    for name, args, attrs in formula or ():
+        if name == "argument":
+            values.append(x)
+        elif name == "constant":
+            values.append(x.new_full((), attrs[0], dtype=torch.promote_types(x.dtype, torch.float32)))
+        else:
+            values.append(getattr(torch, name)(*(values[i] for i in args)))
+    return values[-1] if values else x
 
 
 def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:

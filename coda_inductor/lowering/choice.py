@@ -14,6 +14,7 @@ from coda_inductor.epilogue.program import Program
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import codes
 from coda_inductor.lowering.plan import FEW_ROWS, Family, Plan
+from coda_inductor.tree import record
 
 KERNELS = ("auto", "cute", "triton", "reference")
 HOPPER = 90
@@ -27,6 +28,7 @@ class KernelUnavailable(RuntimeError):
     """The family that ``coda.kernels`` forces cannot run on this machine."""
 
 
+@record
 class Target(NamedTuple):
     kernels: str
     """The value of ``coda.kernels``."""

@@ -6,9 +6,8 @@ import statistics
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from coda_inductor import files
+from coda_inductor import files, fingerprint
 from coda_inductor import torch_private as private
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering import timing
@@ -28,11 +27,11 @@ def fastest(program: Program, rows: int, plans: tuple[Plan, ...]) -> Plan:
     """The first of `plans` is the default. The current GPU must be of the kind that they are for."""
     bucket = 1 << (rows - 1).bit_length()
     facts = (program.dumps(), bucket, sorted(plan.dumps() for plan in plans), torch.cuda.get_device_name())
-    file = files.path(facts, ".plan")
+    file = files.path((*facts, fingerprint.sources(fingerprint.PACKAGE / "lowering")), ".plan")
     if kept := files.read(file):
         return Plan.loads(kept.decode())
     try:
-        with private.real_tensors(), torch.no_grad(), torch.autocast("cuda", enabled=False):
+        with private.real_tensors(), torch.no_grad(), private.without_autocast():
             times = _measure(program, rows, plans)
     except torch.OutOfMemoryError:
         log.info("there is no memory to search for a tiling, so the default one runs")
@@ -43,7 +42,7 @@ def fastest(program: Program, rows: int, plans: tuple[Plan, ...]) -> Plan:
 
 
 def _measure(program: Program, rows: int, plans: Sequence[Plan]) -> dict[Plan, float]:
-    operands = _scratch(program, rows)
+    operands = timing.operands(program, rows)
     kernels = [Kernel(program, plan) for plan in plans]
     expected = finish(program, kernels[0](operands))
 
@@ -55,18 +54,3 @@ def _measure(program: Program, rows: int, plans: Sequence[Plan]) -> dict[Plan, f
         kernel.plan: functools.partial(kernel, operands) for kernel in kernels if kernel is kernels[0] or agrees(kernel)
     }
     return {plan: statistics.median(times) for plan, times in timing.interleaved(calls, _ROUNDS).items()}
-
-
-def _scratch(program: Program, rows: int) -> list[Tensor]:
-    """Random operands, from a generator of their own. Zeros would draw less power, and so run faster."""
-    generator = torch.Generator("cuda").manual_seed(0)
-    tensors = []
-    for i, (role, dtype, width, transposed) in enumerate(program.operands):
-        shape = {"row": (rows,), "column": (width,)}.get(role, (program.heights.get(i, rows), width))
-        tensor = torch.empty(shape[:: -1 if transposed else 1], dtype=getattr(torch, dtype), device="cuda")
-        if role in ("a", "b"):
-            tensor.normal_(std=width**-0.25, generator=generator)
-        else:
-            tensor.uniform_(0.5, 1.5, generator=generator)
-        tensors.append(tensor.t() if transposed else tensor)
-    return tensors

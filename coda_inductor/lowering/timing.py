@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from coda_inductor.epilogue.program import Program
+
 Name = TypeVar("Name", bound=Hashable)
 Call = Callable[[], object]
 
@@ -14,6 +16,21 @@ _SUSTAINED_MS, _SHORT_MS = (100, 120), (2, 12)
 """How long a burst settles, and how long it is timed."""
 _HOST_BOUND_MS = 0.12
 _GRAPHED_CALLS = 20
+
+
+def operands(program: Program, rows: int, device: str = "cuda") -> list[Tensor]:
+    """Random operands, from a generator of their own. Zeros would draw less power, and so run faster."""
+    generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
+    tensors = []
+    for i, (role, dtype, width, transposed) in enumerate(program.operands):
+        shape = {"row": (rows,), "column": (width,)}.get(role, (program.heights.get(i, rows), width))
+        tensor = torch.empty(shape[:: -1 if transposed else 1], dtype=getattr(torch, dtype), device=device)
+        if role in ("a", "b"):
+            tensor.normal_(std=width**-0.25, generator=generator)
+        else:
+            tensor.uniform_(0.5, 1.5, generator=generator)
+        tensors.append(tensor.t() if transposed else tensor)
+    return tensors
 
 
 def error(got: Tensor, want: Tensor) -> float:

@@ -6,15 +6,15 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from coda_inductor.findings import Refusal
-from coda_inductor.graphs import describe, source
+from coda_inductor.graph.barriers import at
+from coda_inductor.graph.nodes import describe, source
+from coda_inductor.graph.survey import Survey
+from coda_inductor.graph.values import dtype, equal, is_tensor, same_shape, same_width, shape
 from coda_inductor.patterns import codes
-from coda_inductor.patterns.barriers import Found, at
-from coda_inductor.patterns.formulas import is_elementwise
+from coda_inductor.patterns.elementwise import is_elementwise
 from coda_inductor.patterns.ledger import Ledger
 from coda_inductor.patterns.loss import is_picked_from, unreached
-from coda_inductor.patterns.matches import Linear, Norm
-from coda_inductor.patterns.survey import Survey
-from coda_inductor.patterns.values import dtype, equal, is_tensor, same_shape, same_width, shape
+from coda_inductor.patterns.matches import Layer, NormLayer
 
 _DEPTH = 12
 _REARRANGEMENTS = ("reshape", "permute", "cast", "detach", "slice", "cat", "stack", "flip", "roll", "view_as_complex")
@@ -29,12 +29,10 @@ class Rotation(NamedTuple):
 
 
 class Census:
-    def __init__(
-        self, survey: Survey, layers: Mapping[Node, Found[Linear]], norms: list[Found[Norm]], ledger: Ledger
-    ) -> None:
+    def __init__(self, survey: Survey, layers: Mapping[Node, Layer], norms: list[NormLayer], ledger: Ledger) -> None:
         """`layers` are by their results."""
         self._survey, self._layers, self._ledger = survey, layers, ledger
-        self._norms = {norm.match.output: norm.match for norm in norms}
+        self._norms = {norm.output: norm for norm in norms}
         self.attentions = self._attentions()
         """The rotations of each attention's queries and keys."""
 
@@ -108,7 +106,7 @@ class Census:
             what = f"the norm at {self._norms[step].source}" if step in self._norms else at(step)
             refusal = Refusal(codes.ROPE_PATH, f"{what} lies between the linear layer and the rotation")
         layer = self._layers.get(start)
-        self._ledger.decline("rope", layer.match.source if layer else source(rotation.node), refusal)
+        self._ledger.decline("rope", layer.source if layer else source(rotation.node), refusal)
 
     def _report_gates(self, known: set[Node]) -> None:
         """A gate is a product of two tensors of one shape, of which one has passed through an activation."""

@@ -1,25 +1,24 @@
 """Finds every pattern in one graph."""
 
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import replace
 
 from torch.fx import Graph, Node
 
 from coda_inductor.findings import Kind, Refusal
-from coda_inductor.patterns.barriers import Found, Region, check
+from coda_inductor.graph.barriers import Cover, check
+from coda_inductor.graph.memory import Memory
+from coda_inductor.graph.survey import Survey
+from coda_inductor.graph.values import shape
 from coda_inductor.patterns.branches import Branches
 from coda_inductor.patterns.census import Census
+from coda_inductor.patterns.layers.linears import find_layers, rows_of
+from coda_inductor.patterns.layers.norms import find_norms
 from coda_inductor.patterns.ledger import Ledger
-from coda_inductor.patterns.linears import find_layers, rows_of
 from coda_inductor.patterns.maps import with_tail
-from coda_inductor.patterns.matches import Branch, Linear, Map, Matches, Norm, Projection, Residual, Rope
-from coda_inductor.patterns.memory import Memory
-from coda_inductor.patterns.norms import find_norms
+from coda_inductor.patterns.matches import Layer, Map, Matches, NormLayer, Projection, Residual, Rope
 from coda_inductor.patterns.projections import join, readers_of, without_norm
 from coda_inductor.patterns.residuals import find_residual, with_next_norm
-from coda_inductor.patterns.survey import Survey
-from coda_inductor.patterns.values import shape
 
 
 def find(graph: Graph, memory: Memory, disabled: frozenset[Kind] = frozenset()) -> Matches:
@@ -35,16 +34,16 @@ def find(graph: Graph, memory: Memory, disabled: frozenset[Kind] = frozenset()) 
     return Matches(matches, tuple(residuals), tuple(ledger.declined))
 
 
-def _counted(found: Found[Projection], census: Census, fused: set[Node]) -> Projection:
+def _counted(found: Projection, census: Census, fused: set[Node]) -> Projection:
     """An attention's rotations are one site, even where they lie in several projections."""
 
     def counts(rope: Rope) -> bool:
-        own = (site for site in census.attentions if any(rope.linear.output in rotation.path for rotation in site))
+        own = (site for site in census.attentions if any(rope.layer.output in rotation.path for rotation in site))
         site = next(own, None)
-        return site is None or (rope.linear.output in site[0].path and fused >= {rotation.node for rotation in site})
+        return site is None or (rope.layer.output in site[0].path and fused >= {rotation.node for rotation in site})
 
-    branches = (replace(b, counts=counts(b)) if isinstance(b, Rope) else b for b in found.match.branches)
-    return replace(found.match, branches=tuple(branches))
+    branches = (replace(b, counts=counts(b)) if isinstance(b, Rope) else b for b in found.branches)
+    return replace(found, branches=tuple(branches))
 
 
 class _Search:
@@ -52,90 +51,74 @@ class _Search:
         self.survey, self.ledger = survey, ledger
         self.layers = find_layers(survey)
         self.norms = find_norms(survey, ledger)
-        self.norm_of = {norm.match.input: norm for norm in self.norms}
-        self.refused: dict[Norm, Refusal] = {}
+        self.norm_of = {norm.input: norm for norm in self.norms}
+        self.refused: dict[NormLayer, Refusal] = {}
 
-    def projections(self) -> list[Found[Projection]]:
+    def projections(self) -> list[Projection]:
         survey = self.survey
-        groups: dict[object, list[Found[Linear]]] = defaultdict(list)
+        groups: dict[object, list[Layer]] = defaultdict(list)
         for layer in self.layers.by_product.values():
-            linear = layer.match
-            groups[rows_of(survey, linear), linear.dtype, survey.mode[linear.output]].append(layer)
+            groups[rows_of(survey, layer), layer.dtype, survey.mode[layer.output]].append(layer)
         finder = Branches(survey, self.norm_of, self.ledger)
         branches = {key: finder.of(group) for key, group in groups.items()}
         group_of = {layer: key for key, group in groups.items() for layer in group}
 
         projections = []
         for norm in self.norms:
-            if not self.ledger.wants(norm.match.kind):
+            if not self.ledger.wants(norm.kind):
                 continue
             try:
-                readers, area = readers_of(survey, norm, self.layers)
+                readers, read = readers_of(survey, norm, self.layers)
                 keys = list(dict.fromkeys(group_of[layer] for layer in readers))
                 reading = [branch for key in keys for branch in branches[key]]
-                projections.append(join(survey, reading, Found(norm.match, area)))
+                projections.append(join(survey, reading, read))
             except Refusal as refusal:
-                self.refused[norm.match] = refusal
+                self.refused[norm] = refusal
                 continue
             for key in keys:
                 del branches[key]
         for remaining in branches.values():
             projections += without_norm(survey, remaining, self.ledger)
-        return sorted(projections, key=lambda found: survey.position[found.match.branches[0].linears[0].output])
+        return sorted(projections, key=lambda found: survey.position[found.branches[0].layers[0].output])
 
-    def with_tails(self, projections: list[Found[Projection]]) -> list[Found[Projection]]:
-        """Lets each lone map take in the linear layer that reads it, unless that one starts a projection itself."""
+    def with_tails(self, projections: list[Projection]) -> list[Projection]:
         claimed = _nodes(projections)
-        extended = []
-        for found in projections:
-            branch, *others = found.match.branches
-            if isinstance(branch, Map) and not others:
-                tailed = with_tail(self.survey, Found(branch, found.region), self.layers)
-                if tailed and tailed.match.tail and tailed.match.tail.output not in claimed:
-                    with suppress(Refusal):  # The map is sound without it.
-                        check(self.survey, tailed.region, [tailed.match.tail.output], tailed.match.tail.dtype)
-                        found = Found(replace(found.match, branches=(tailed.match,)), tailed.region)
-            extended.append(found)
-        return extended
+        return [with_tail(self.survey, found, self.layers, claimed) or found for found in projections]
 
-    def residuals(self, projections: list[Found[Projection]]) -> list[Residual]:
+    def residuals(self, projections: list[Projection]) -> list[Residual]:
         if not self.ledger.wants("residual"):
             return []
         survey, claimed = self.survey, _nodes(projections)
-        tails = {tail: found.region for found in projections if (tail := _tail(found.match.branches[0]))}
-        norms = {found.match.norm.input: found.match.norm for found in projections if found.match.norm}
+        tails = {found.tail.output: found for found in projections if found.tail}
+        norms = {found.norm.input: found.norm for found in projections if found.norm}
         residuals: dict[Node, Residual] = {}
         # Where two layers meet in one sum, the later one takes it: the earlier one's result exists by then.
         for layer in reversed(self.layers.by_product.values()):
-            if layer.match.output in claimed and layer.match not in tails:
+            if layer.output in claimed and layer.output not in tails:
                 continue
-            norm = self.norm_of.get(layer.match.output)
-            norm = norm if norm and norm.match in self.refused else None
+            norm = self.norm_of.get(layer.output)
+            norm = norm if norm and norm in self.refused else None
             try:
                 found = (norm and find_residual(survey, layer, norm)) or find_residual(survey, layer)
-                if found and found.match.output not in residuals and found.match.output not in claimed:
-                    area = found.region | tails.get(layer.match, Region())
-                    check(survey, area, [found.match.output], layer.match.dtype)
-                    residuals[found.match.output] = with_next_norm(survey, found.match, norms)
+                if found and found.output not in residuals and found.output not in claimed:
+                    cover = found.cover | (tails[layer.output].cover if layer.output in tails else Cover())
+                    check(survey, cover, [found.output], layer.dtype)
+                    residuals[found.output] = with_next_norm(survey, found, norms)
             except Refusal as refusal:
-                self.ledger.decline("residual", layer.match.source, refusal)
+                self.ledger.decline("residual", layer.source, refusal)
         return [residuals[output] for output in survey.ordered(residuals)]
 
-    def report_unused_norms(self, found: list[Found[Projection]], residuals: list[Residual], census: Census) -> None:
+    def report_unused_norms(self, found: list[Projection], residuals: list[Residual], census: Census) -> None:
         """Those that no linear layer could take, unless a sum has. A norm before a rotation counts with that."""
         used = {residual.norm for residual in residuals}
         rotated = {node: rotation.path[-1] for site in census.attentions for rotation in site for node in rotation.path}
-        used |= {b.wide_norm for one in found for b in one.match.branches if isinstance(b, Rope)}
-        mapped = self.ledger.explained | {b.output for one in found for b in one.match.branches if isinstance(b, Map)}
+        used |= {b.wide_norm for one in found for b in one.branches if isinstance(b, Rope)}
+        mapped = self.ledger.explained | {b.output for one in found for b in one.branches if isinstance(b, Map)}
         for norm, refusal in self.refused.items():
             of_heads = norm.output in rotated and len(shape(norm.input)) > len(shape(rotated[norm.output]))
             if norm not in used and norm.output not in mapped and not of_heads:
                 self.ledger.decline(norm.kind, norm.source, refusal)
 
 
-def _nodes(projections: list[Found[Projection]]) -> set[Node]:
-    return {node for found in projections for node in found.region.nodes}
-
-
-def _tail(branch: Branch) -> Linear | None:
-    return branch.tail if isinstance(branch, Map) else None
+def _nodes(projections: list[Projection]) -> set[Node]:
+    return {node for found in projections for node in found.cover.nodes}

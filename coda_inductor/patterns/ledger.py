@@ -25,4 +25,4 @@ class Ledger:
     def decline(self, kind: Kind, source: Source, refusal: Refusal, nodes: Iterable[Node] = ()) -> None:
         self.explained.update(nodes)
         if self.wants(kind):
-            self.declined.append(Declined(kind, source, refusal.code, refusal.reason))
+            self.declined += refusal.declining((kind, source))

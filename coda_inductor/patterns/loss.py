@@ -8,18 +8,19 @@ from torch.fx import Node
 
 from coda_inductor.epilogue.program import Formula
 from coda_inductor.findings import Refusal
-from coda_inductor.graphs import example, source
+from coda_inductor.graph.barriers import Cover, at
+from coda_inductor.graph.nodes import example, source
+from coda_inductor.graph.survey import Survey
+from coda_inductor.graph.values import dtype, equal, guard_same_shape, is_number, is_tensor, scalar, shape
+from coda_inductor.operands import LossTerm
 from coda_inductor.patterns import codes
-from coda_inductor.patterns.barriers import Found, at, region
-from coda_inductor.patterns.formulas import express, is_elementwise
-from coda_inductor.patterns.matches import CrossEntropy, Linear, Loss, RowStatistic
-from coda_inductor.patterns.survey import Survey
-from coda_inductor.patterns.values import dtype, equal, guard_same_shape, is_number, is_tensor, scalar, shape
+from coda_inductor.patterns.elementwise import express, is_elementwise
+from coda_inductor.patterns.matches import Layer, Loss
 
 Selection = tuple[tuple[int, int | None, int | None], ...]
 
 
-class Layout(NamedTuple):
+class Placing(NamedTuple):
     """Where the head's elements lie in a tensor. Its rows are always in their first order."""
 
     classes: int
@@ -30,53 +31,52 @@ class Layout(NamedTuple):
 
 
 class Reading(NamedTuple):
-    reader: CrossEntropy | RowStatistic
+    output: Node
+    term: LossTerm
     scores: Node
     labels: Node | None = None
     between: tuple[Node, ...] = ()
-    """The nodes from `scores` to the reader, which never exist once fused."""
+    """The nodes from `scores` to the term, which never exist once fused."""
 
 
-def find_loss(survey: Survey, layer: Found[Linear]) -> Found[Loss] | None:
+def find_loss(survey: Survey, layer: Layer) -> Loss | None:
     """The reductions of this layer's scores. Raises a `Refusal` for a loss that a `Loss` cannot describe."""
-    linear = layer.match
-    layouts = _follow(survey, linear.output)
-    readings = [reading for node, layout in layouts.items() for reading in _readings(survey, node, layout)]
-    reducing = [reading for reading in readings if getattr(reading.reader, "name", "") != "picked"]
+    placings = _follow(survey, layer.output)
+    readings = [reading for node, placing in placings.items() for reading in _readings(survey, node, placing)]
+    reducing = [reading for reading in readings if reading.term.name != "picked"]
     if not reducing:
         return None
-    main = min(reducing, key=lambda reading: (reading.labels is None, isinstance(reading.reader, RowStatistic)))
-    path = survey.cone(main.scores, layouts)
-    split = _logits_position(survey, path, linear.dtype, layouts)
-    logits, later = path[split], set(layouts).difference(path[: split + 1])
+    main = min(reducing, key=lambda reading: (reading.labels is None, reading.term.name != "cross_entropy"))
+    path = survey.cone(main.scores, placings)
+    split = _logits_position(survey, path, layer.dtype, placings)
+    logits, later = path[split], set(placings).difference(path[: split + 1])
 
     def route(reading: Reading) -> list[Node]:
         return [] if reading.scores is logits else survey.cone(reading.scores, later)
 
     def meaning(reading: Reading) -> tuple[Selection, Formula]:
-        return layouts[reading.scores].selection, express(survey, [logits], route(reading))
+        return placings[reading.scores].selection, express(survey, [logits], route(reading))
 
     selection, scores = meaning(main)
     agreeing = [reading for reading in (main, *readings) if meaning(reading) == (selection, scores)]
     picking = next((reading for reading in agreeing if reading.labels), None)
-    area, readers = layer.region | region(path[: split + 1]), []
+    cover, terms = layer.cover | Cover.of(path[: split + 1]), {}
     for reading in agreeing[1:]:
         if picking is None or reading.labels is None or _labels(survey, reading) is _labels(survey, picking):
-            readers.append(reading.reader)
-            options = (getattr(reading.reader, name, None) for name in ("ignore_index", "label_smoothing"))
-            own, inputs = (*route(reading), *reading.between), (reading.labels, *options)
-            area |= region((*own, reading.reader.output), inputs, _spared(survey, route(reading), reading.between))
-    loss = Loss(
-        linear,
+            terms[reading.output] = reading.term
+            own, inputs = (*route(reading), *reading.between), (reading.labels, *reading.term)
+            cover |= Cover.of((*own, reading.output), inputs, _spared(survey, route(reading), reading.between))
+    return Loss(
+        layer,
         logits,
         _unless_identity(express(survey, path[:1], path[1 : split + 1])),
         _unless_identity(scores),
         selection,
         picking.labels if picking else None,
-        tuple(sorted(readers, key=lambda reader: survey.position[reader.output])),
-        source(main.reader.output),
+        dict(sorted(terms.items())),
+        source(main.output),
+        cover,
     )
-    return Found(loss, area)
 
 
 def _spared(survey: Survey, route: list[Node], between: tuple[Node, ...]) -> list[Node]:
@@ -96,40 +96,40 @@ def _spared(survey: Survey, route: list[Node], between: tuple[Node, ...]) -> lis
 
 def _labels(survey: Survey, reading: Reading) -> Node:
     assert reading.labels is not None
-    return survey.origin(reading.labels, reading.reader.output, lambda node: survey[node].name == "reshape")[0]
+    return survey.origin(reading.labels, reading.output, lambda node: survey[node].name == "reshape")[0]
 
 
 def _unless_identity(function: Formula) -> Formula | None:
     return function if len(function) > 1 else None
 
 
-def _follow(survey: Survey, head: Node) -> dict[Node, Layout]:
+def _follow(survey: Survey, head: Node) -> dict[Node, Placing]:
     """Everything that holds whole rows of a function of each logit, in graph order."""
-    layouts = {head: Layout(len(shape(head)) - 1)}
+    placings = {head: Placing(len(shape(head)) - 1)}
     vocabulary = shape(head)[-1]
 
     def accept(node: Node) -> bool:
         call = survey[node]
-        known = {layouts[operand] for operand in survey.operands(node) if operand in layouts}
+        known = {placings[operand] for operand in survey.operands(node) if operand in placings}
         if len(known) != 1 or call.name == "opaque":
             return False
-        (layout,) = known
-        if is_elementwise(survey, node, layouts):
-            layouts[node] = layout
+        (placing,) = known
+        if is_elementwise(survey, node, placings):
+            placings[node] = placing
         elif call.name == "permute":
-            rows = [dim for dim in call["dims"] if dim != layout.classes]
+            rows = [dim for dim in call["dims"] if dim != placing.classes]
             if rows == sorted(rows):
-                layouts[node] = Layout(call["dims"].index(layout.classes), layout.selection, regrouped=True)
-        elif call.name in ("reshape", "slice") and layout.classes == len(shape(call.input)) - 1:
+                placings[node] = Placing(call["dims"].index(placing.classes), placing.selection, regrouped=True)
+        elif call.name in ("reshape", "slice") and placing.classes == len(shape(call.input)) - 1:
             if len(shape(node)) < 2 or not equal(shape(node)[-1], vocabulary):
                 return False
             if call.name == "reshape":
-                layouts[node] = Layout(len(shape(node)) - 1, layout.selection, regrouped=True)
-            elif not layout.regrouped and (selection := _selection(survey, node)):
-                layouts[node] = layout._replace(selection=layout.selection + selection)
-        return node in layouts
+                placings[node] = Placing(len(shape(node)) - 1, placing.selection, regrouped=True)
+            elif not placing.regrouped and (selection := _selection(survey, node)):
+                placings[node] = placing._replace(selection=placing.selection + selection)
+        return node in placings
 
-    return {node: layouts[node] for node in (head, *survey.spread([head], accept))}
+    return {node: placings[node] for node in (head, *survey.spread([head], accept))}
 
 
 def _selection(survey: Survey, node: Node) -> Selection:
@@ -141,7 +141,7 @@ def _selection(survey: Survey, node: Node) -> Selection:
     return tuple((cut.axis, cut.start, cut.stop) for cut in cuts)
 
 
-def _logits_position(survey: Survey, path: list[Node], precision: torch.dtype, layouts: Mapping[Node, Layout]) -> int:
+def _logits_position(survey: Survey, path: list[Node], precision: torch.dtype, placings: Mapping[Node, Placing]) -> int:
     """The last node of `path` in the GEMM's dtype and shape through which all reads of the earlier ones pass.
 
     If its only reader is an exact copy in a wider dtype, which the graph returns, it is that copy.
@@ -149,7 +149,7 @@ def _logits_position(survey: Survey, path: list[Node], precision: torch.dtype, l
     best, open_reads = 0, set()
     for position, node in enumerate(path):
         open_reads.discard(node)
-        if not open_reads and dtype(node) == precision and layouts[node] == layouts[path[0]]:
+        if not open_reads and dtype(node) == precision and placings[node] == placings[path[0]]:
             best = position
         open_reads.update(survey.readers[node])
     copy = survey.sole_reader(path[best])
@@ -163,55 +163,55 @@ def _logits_position(survey: Survey, path: list[Node], precision: torch.dtype, l
     return best
 
 
-def _readings(survey: Survey, scores: Node, layout: Layout) -> Iterator[Reading]:
+def _readings(survey: Survey, scores: Node, placing: Placing) -> Iterator[Reading]:
     for node in survey.readers[scores]:
         call = survey[node]
         if call.args.get("input") is not scores:
             continue
         if call.name == "cross_entropy":
-            yield Reading(_cross_entropy(survey, node, layout), scores, call["target"])
-        elif call.name == "logsumexp" and _is_class_axis(call["dim"], scores, layout):
-            yield Reading(RowStatistic(node, "logsumexp"), scores)
-        elif _picks(survey, node, layout):
-            yield Reading(RowStatistic(node, "picked"), scores, call["index"])
-        elif call.name == "log_softmax" and _is_class_axis(call["dim"], scores, layout):
-            yield from _log_probabilities(survey, scores, node, layout)
+            yield Reading(node, _cross_entropy(survey, node, placing), scores, call["target"])
+        elif call.name == "logsumexp" and _is_class_axis(call["dim"], scores, placing):
+            yield Reading(node, LossTerm("logsumexp"), scores)
+        elif _picks(survey, node, placing):
+            yield Reading(node, LossTerm("picked"), scores, call["index"])
+        elif call.name == "log_softmax" and _is_class_axis(call["dim"], scores, placing):
+            yield from _log_probabilities(survey, scores, node, placing)
 
 
-def _log_probabilities(survey: Survey, scores: Node, normalised: Node, layout: Layout) -> Iterator[Reading]:
+def _log_probabilities(survey: Survey, scores: Node, normalised: Node, placing: Placing) -> Iterator[Reading]:
     """The picks from a log-softmax. Any other reader of it is left for `barriers` to find."""
     between = [normalised]
     while (node := survey.sole_reader(between[-1])) is not None:
-        if survey.keeps_rows(node) and layout.classes == len(shape(between[-1])) - 1 and len(shape(node)) > 1:
-            layout = layout._replace(classes=len(shape(node)) - 1)
+        if survey.keeps_rows(node) and placing.classes == len(shape(between[-1])) - 1 and len(shape(node)) > 1:
+            placing = placing._replace(classes=len(shape(node)) - 1)
         elif not survey.is_identity(node):
             break
         between.append(node)
     for node in survey.readers[between[-1]]:
         call = survey[node]
         if call.name == "nll_loss" and call.input is between[-1]:
-            yield Reading(_cross_entropy(survey, node, layout), scores, call["target"], tuple(between))
-        elif _picks(survey, node, layout):
-            yield Reading(RowStatistic(node, "log_probability"), scores, call["index"], tuple(between))
+            yield Reading(node, _cross_entropy(survey, node, placing), scores, call["target"], tuple(between))
+        elif _picks(survey, node, placing):
+            yield Reading(node, LossTerm("log_probability"), scores, call["index"], tuple(between))
 
 
-def _is_class_axis(dim: Any, scores: Node, layout: Layout) -> bool:
+def _is_class_axis(dim: Any, scores: Node, placing: Placing) -> bool:
     dim = dim[0] if isinstance(dim, tuple | list) and len(dim) == 1 else dim
-    return isinstance(dim, int) and dim % len(shape(scores)) == layout.classes
+    return isinstance(dim, int) and dim % len(shape(scores)) == placing.classes
 
 
-def _picks(survey: Survey, node: Node, layout: Layout) -> bool:
+def _picks(survey: Survey, node: Node, placing: Placing) -> bool:
     """Whether `node` gathers one class from every row."""
     call = survey[node]
-    if call.name != "gather" or not _is_class_axis(call["dim"], call.input, layout):
+    if call.name != "gather" or not _is_class_axis(call["dim"], call.input, placing):
         return False
-    sizes = [1 if axis == layout.classes else size for axis, size in enumerate(shape(call.input))]
+    sizes = [1 if axis == placing.classes else size for axis, size in enumerate(shape(call.input))]
     return dtype(call["index"]) == torch.int64 and guard_same_shape(shape(call["index"]), sizes)
 
 
-def _cross_entropy(survey: Survey, node: Node, layout: Layout) -> CrossEntropy:
+def _cross_entropy(survey: Survey, node: Node, placing: Placing) -> LossTerm:
     call = survey[node]
-    if layout.classes != 1:
+    if placing.classes != 1:
         raise Refusal(codes.LOSS_AXIS, f"{at(node)} takes axis 1 of {shape(call.input)} for the classes")
     for option in ("weight", "size_average", "reduce"):
         if call[option] is not None:
@@ -223,7 +223,7 @@ def _cross_entropy(survey: Survey, node: Node, layout: Layout) -> CrossEntropy:
         raise Refusal(codes.LOSS_OPTIONS, f"an option of {at(node)} is not a constant that we know")
     if isinstance(ignored, Node) and isinstance(example(ignored), int):
         ignored = example(ignored)
-    return CrossEntropy(node, ignored, call["reduction"], scalar(smoothing))
+    return LossTerm("cross_entropy", ignored, call["reduction"], scalar(smoothing))
 
 
 def is_picked_from(survey: Survey, reduction: Node) -> bool:
@@ -237,9 +237,9 @@ def is_picked_from(survey: Survey, reduction: Node) -> bool:
 
 def unreached(survey: Survey, path: list[Node], reduction: Node) -> Refusal:
     """Why `find_loss` found no loss behind the head at the end of `path`, whose start `reduction` reads."""
-    layouts = _follow(survey, path[-1])
-    if blocker := next((node for node in reversed(path) if node not in layouts), None):
+    placings = _follow(survey, path[-1])
+    if blocker := next((node for node in reversed(path) if node not in placings), None):
         return Refusal(codes.LOSS_PATH, f"{at(blocker)} lies between the head and the loss")
-    if not _is_class_axis(survey[reduction].args.get("dim"), path[0], layouts[path[0]]):
+    if not _is_class_axis(survey[reduction].args.get("dim"), path[0], placings[path[0]]):
         return Refusal(codes.LOSS_AXIS, f"{at(reduction)} runs over another axis of {shape(path[0])}")
     return Refusal(codes.LOSS_OPTIONS, f"nothing picks one class for each row from the result of {at(reduction)}")

@@ -2,29 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from torch.fx import Node
 
-from coda_inductor.findings import Kind, Source
-from coda_inductor.graphs import source
-from coda_inductor.patterns.barriers import Found, region
-from coda_inductor.patterns.formulas import express, is_affine, is_elementwise
-from coda_inductor.patterns.linears import Layers
-from coda_inductor.patterns.matches import Linear, Map, Norm
-from coda_inductor.patterns.survey import Survey
-from coda_inductor.patterns.values import dtype, same_width
+from coda_inductor import tree
+from coda_inductor.findings import Kind, Refusal, Source
+from coda_inductor.graph.barriers import Cover, check
+from coda_inductor.graph.nodes import source
+from coda_inductor.graph.survey import Survey
+from coda_inductor.graph.values import dtype, same_width
+from coda_inductor.patterns.elementwise import express, is_affine, is_elementwise
+from coda_inductor.patterns.layers.linears import Layers
+from coda_inductor.patterns.matches import Layer, Map, NormLayer, Projection
 
 
 class KnownNorms(NamedTuple):
-    by_input: Mapping[Node, Found[Norm]]
+    by_input: Mapping[Node, NormLayer]
     nodes: Container[Node]
 
 
-def find_maps(survey: Survey, layers: Sequence[Found[Linear]], norms: KnownNorms) -> list[Found[Map]]:
+def find_maps(survey: Survey, layers: Sequence[Layer], norms: KnownNorms) -> list[Map]:
     """The largest function that each of `layers` enters. They have one dtype, and read the same rows."""
-    by_output = {layer.match.output: layer for layer in layers}
+    by_output = {layer.output: layer for layer in layers}
     sources = {output: frozenset([output]) for output in by_output}
 
     def accept(node: Node) -> bool:
@@ -38,10 +40,10 @@ def find_maps(survey: Survey, layers: Sequence[Found[Linear]], norms: KnownNorms
     reached = dict.fromkeys(survey.spread(by_output, accept))
     ends: dict[frozenset[Node], list[Node]] = defaultdict(list)
     for node in reached:
-        if dtype(node) == layers[0].match.dtype and not _repeats_its_input(survey, node):
+        if dtype(node) == layers[0].dtype and not _repeats_its_input(survey, node):
             ends[sources[node]].append(node)
 
-    maps: list[Found[Map]] = []
+    maps: list[Map] = []
     taken: set[Node] = set()
     for read in sorted(ends, key=len, reverse=True):
         if read & taken:
@@ -51,13 +53,10 @@ def find_maps(survey: Survey, layers: Sequence[Found[Linear]], norms: KnownNorms
         nodes = next((cone for cone in cones if _has_one_exit(survey, inputs, cone)), cones[0])
         if not is_affine(survey, nodes):
             taken |= read
-            area = region(nodes)
-            for node in inputs:
-                area |= by_output[node].region
-            linears = tuple(by_output[node].match for node in inputs)
-            kind: Kind = "gated" if len(linears) == 2 else "activation"
-            formula = express(survey, inputs, nodes)
-            maps.append(Found(Map(kind, linears, formula, nodes[-1], _site(survey, nodes)), area))
+            own = tuple(by_output[node] for node in inputs)
+            cover = Cover.of(nodes).union(layer.cover for layer in own)
+            kind: Kind = "gated" if len(own) == 2 else "activation"
+            maps.append(Map(kind, own, express(survey, inputs, nodes), nodes[-1], _site(survey, nodes), cover))
     return maps
 
 
@@ -74,18 +73,21 @@ def _site(survey: Survey, nodes: list[Node]) -> Source:
     return source(next(node for node in reversed(nodes) if not survey.is_identity(node)))
 
 
-def with_tail(survey: Survey, found: Found[Map], layers: Layers) -> Found[Map] | None:
-    """The map with the linear layer that is its only reader."""
-    if found.match.operands or not same_width(found.match.output, found.match.linears[0].output):
+def with_tail(survey: Survey, projection: Projection, layers: Layers, claimed: Container[Node]) -> Projection | None:
+    """Lets a lone map take in the linear layer that is its only reader, unless that is `claimed` already."""
+    lone, *others = projection.branches
+    if others or not isinstance(lone, Map) or lone.operands or not same_width(lone.output, lone.layers[0].output):
         return None
-    between: list[Node] = []
-    node = survey.sole_reader(found.match.output)
-    while node is not None and survey.keeps_rows(node):
+    between = [lone.output]
+    while (node := survey.sole_reader(between[-1])) is not None and survey.keeps_rows(node):
         between.append(node)
-        node = survey.sole_reader(node)
     tail = layers.by_product.get(node) if node else None
-    if tail is None or tail.match.input not in (found.match.output, *between) or tail.match.adapters:
+    if tail is None or tail.input not in between or tail.linear.adapters or tail.output in claimed:
         return None
-    if tail.match.dtype != found.match.linears[0].dtype or {tail.match.weight, tail.match.bias} & found.region.nodes:
+    if tail.dtype != lone.layers[0].dtype or projection.cover.nodes.intersection(tree.find(tail.linear, Node)):
         return None
-    return Found(replace(found.match, tail=tail.match), found.region | tail.region | region(between))
+    tailed = replace(projection, branches=(replace(lone, tail=replace(tail, cover=tail.cover | Cover.of(between))),))
+    with suppress(Refusal):  # The map is sound without it.
+        check(survey, tailed.cover, [tail.output], tail.dtype)
+        return tailed
+    return None

@@ -6,35 +6,35 @@ from dataclasses import replace
 from torch.fx import Node
 
 from coda_inductor.findings import Refusal
-from coda_inductor.graphs import source
+from coda_inductor.graph.barriers import Cover, at, outside_reader
+from coda_inductor.graph.nodes import source
+from coda_inductor.graph.survey import Survey
+from coda_inductor.graph.values import dtype, same_shape, shape
 from coda_inductor.patterns import codes
-from coda_inductor.patterns.barriers import Found, at, outside_reader, region
-from coda_inductor.patterns.linears import addend, scaled
-from coda_inductor.patterns.matches import Linear, Norm, Residual
-from coda_inductor.patterns.survey import Survey
-from coda_inductor.patterns.values import dtype, same_shape, shape
+from coda_inductor.patterns.layers.sums import addend, scaled
+from coda_inductor.patterns.matches import Layer, NormLayer, Residual
 
 
-def find_residual(survey: Survey, layer: Found[Linear], norm: Found[Norm] | None = None) -> Found[Residual] | None:
+def find_residual(survey: Survey, layer: Layer, norm: NormLayer | None = None) -> Residual | None:
     """`norm` is one of the layer's result. Raises a `Refusal` for a sum behind dropout or beside another reader."""
-    linear = layer.match
-    value = norm.match.output if norm else linear.output
+    value = norm.output if norm else layer.output
     added = addend(survey, value)
     if added is None:
-        _refuse_near_miss(survey, linear, value)
+        _refuse_near_miss(survey, layer, value)
         return None
-    if not _is_stream(added.other, linear) or not same_shape(shape(added.sum), shape(linear.output)):
+    if not _is_stream(added.other, layer) or not same_shape(shape(added.sum), shape(layer.output)):
         return None
-    residual = Residual(linear, added.other, added.sum, source(added.sum), added.scale, norm.match if norm else None)
-    area = layer.region | region(added.nodes, (added.other, added.scale))
-    return Found(residual, area | norm.region.unshared() if norm else area)
+    cover = (
+        layer.cover | Cover.of(added.nodes, (added.other, added.scale)) | (norm.cover.unshared() if norm else Cover())
+    )
+    return Residual(layer, added.other, added.sum, source(added.sum), cover, added.scale, norm)
 
 
-def _is_stream(node: Node, linear: Linear) -> bool:
-    return dtype(node).is_floating_point and same_shape(shape(node), shape(linear.output))
+def _is_stream(node: Node, layer: Layer) -> bool:
+    return dtype(node).is_floating_point and same_shape(shape(node), shape(layer.output))
 
 
-def _refuse_near_miss(survey: Survey, linear: Linear, value: Node) -> None:
+def _refuse_near_miss(survey: Survey, layer: Layer, value: Node) -> None:
     value = [value, *scaled(survey, value)][-1]
     dropout = survey.sole_reader(value)
     if dropout and survey[dropout].name == "dropout":
@@ -43,23 +43,23 @@ def _refuse_near_miss(survey: Survey, linear: Linear, value: Node) -> None:
         dropout = None
     for node in survey.readers[value]:
         others = [operand for operand in survey.operands(node) if operand is not value]
-        if survey[node].name == "add" and others and _is_stream(others[0], linear):
+        if survey[node].name == "add" and others and _is_stream(others[0], layer):
             if dropout:
                 raise Refusal(codes.DROPOUT, f"{at(dropout)} drops with p={survey[dropout]['p']}")
             if second := next((reader for reader in survey.readers[value] if reader is not node), None):
                 raise outside_reader(value, second)
 
 
-def with_next_norm(survey: Survey, residual: Residual, norms: Mapping[Node, Norm]) -> Residual:
+def with_next_norm(survey: Survey, residual: Residual, norms: Mapping[Node, NormLayer]) -> Residual:
     """Names the norm whose gain and statistic this GEMM's epilogue can prepare. `norms` is by the node each reads."""
     norm = norms.get(residual.output)
     if norm is None or survey.mode[norm.output] != survey.mode[residual.output]:
         return residual
     if not survey.is_final(residual.output):
         return residual
-    for operand in (norm.gain, norm.eps):
+    for operand in (norm.operands.gain, norm.operands.eps):
         if isinstance(operand, Node):
-            exists = operand.op == "placeholder" or survey.position[operand] < survey.position[residual.linear.output]
+            exists = operand.op == "placeholder" or survey.position[operand] < survey.position[residual.layer.output]
             if not exists or survey.memory.writers(operand):
                 return residual
     return replace(residual, next_norm=norm)

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from coda_inductor.attention import constants, origin
 from coda_inductor.attention.inserted import as_rows, attend_unmasked
 from coda_inductor.attention.structure import spans
-from coda_inductor.patterns.memory import Memory
+from coda_inductor.graph.memory import Memory
 
 N = 40
 

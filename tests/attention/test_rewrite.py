@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from coda_inductor.attention import ops
 from coda_inductor.attention.inserted import attend_one_query, attend_unmasked, copy_heads
 from coda_inductor.attention.rewrite import CACHEABLE
-from coda_inductor.graphs import example
+from coda_inductor.graph.nodes import example
 
 EXACT = {"rtol": 1e-11, "atol": 1e-11}
 N = 12

@@ -57,7 +57,7 @@ def test_a_second_writer_never_disturbs_a_reader_of_our_files(tmp_path):
 
 def test_an_upgrade_never_runs_the_old_backward(run, tmp_path):
     """The files change under a running process, which must not store its old backward under the new files' key."""
-    file, old = "reparam/differentiable.py", "g.to(t.dtype)"
+    file, old = "reparam/runtime/differentiable.py", "g.to(t.dtype)"
     source = (tmp_path / "coda_inductor" / file).read_text()
     assert source.count(old) == 1
     assert run("--upgrade", file, source.replace(old, f"-2 * {old}.neg()")) == [COLD]

@@ -10,7 +10,7 @@ import torch
 
 from coda_inductor.epilogue import reference
 from coda_inductor.lowering.choice import Target, family
-from coda_inductor.lowering.cute.tiling import Layout, Tiling
+from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from coda_inductor.lowering.op import Kernel, finish
 from tests.gpu.rig import DEVICE, FAMILIES, gpu
 from tests.kernels import cases
@@ -87,4 +87,4 @@ def test_what_only_triton_runs(name):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_cute_schedule(schedule):
     program, operands = cases.Case("norm-backward", lambda d: cases.norm_backward(d, 392, (264, 72)), 523).build("cpu")
-    launch(program, operands, Layout(program, SCHEDULES[schedule]).plan())
+    launch(program, operands, Placement(program, SCHEDULES[schedule]).plan())

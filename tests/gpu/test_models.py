@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from coda_inductor.lowering import op
-from coda_inductor.reparam import slices
+from coda_inductor.reparam.algebra import chunks
 from tests.gpu.rig import DEVICE, FAMILIES, REHEARSAL, best_family, gemm_launches, gpu
 
 pytestmark = gpu
@@ -41,7 +41,7 @@ def assert_as_exact_as_eager(model, compiled, *args, **kwargs):
 
 @pytest.mark.parametrize(("vocabulary", "tied"), [(257, True)] if REHEARSAL else [(50257, True), (32001, False)])
 def test_an_odd_vocabulary(vocabulary, tied):
-    chunks = len(slices.chunks(vocabulary))
+    count = len(chunks.chunks(vocabulary))
     model = llama(vocabulary, tie_word_embeddings=tied)
     inputs = batch(model, ROWS, LENGTH)
     inputs["labels"][1, 1:9] = vocabulary - 1  # in the last tile, whose other columns lie outside the logits
@@ -50,8 +50,8 @@ def test_an_odd_vocabulary(vocabulary, tied):
 
     # Only Triton takes the head and its last chunk, which are no multiple of 8 wide.
     launches = gemm_launches() - before
-    assert launches.total() == LAYER + 1 + chunks
-    assert launches["cute"] == (LAYER + chunks - 1 if best_family() == "cute" else 0)
+    assert launches.total() == LAYER + 1 + count
+    assert launches["cute"] == (LAYER + count - 1 if best_family() == "cute" else 0)
     outputs = step(model, call=compiled, **inputs)
     expected = torch.nn.functional.cross_entropy(
         outputs["logits"][:, :-1].flatten(0, 1).double(), inputs["labels"][:, 1:].flatten()
@@ -176,7 +176,7 @@ def test_reduce_overhead_replays_with_new_batches_and_weights():
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.add_(torch.randn_like(parameter), alpha=0.02)
-    assert launches[0] == {best_family(): LAYER + 1 + len(slices.chunks(model.config.vocab_size))}
+    assert launches[0] == {best_family(): LAYER + 1 + len(chunks.chunks(model.config.vocab_size))}
     if not REHEARSAL:
         assert counters["inductor"]["cudagraph_skips"] == skips
         assert launches[-2:] == [{}, {}]  # A replay runs no Python.

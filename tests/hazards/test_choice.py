@@ -16,7 +16,7 @@ pytest.importorskip("triton")
     ("dtype", "capability", "code"), [(cases.FP32, 90, "kernel-dtype"), (cases.BF16, 75, "kernel-device")]
 )
 def test_a_slower_kernel_is_declined(dtype, capability, code):
-    program, _ = cases.FULL_SIZE[0]._replace(dtype=dtype).build("meta")
+    program, _ = cases.Case("", lambda d: cases.residual(d, 2048, 2048), 4096, dtype).build("meta")
     with pytest.raises(Refusal) as refusal:
         choose(program, 4096, Target("auto", capability))
     assert refusal.value.code.name == code

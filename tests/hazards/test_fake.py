@@ -12,6 +12,7 @@ pytest.importorskip("triton")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("write", [lambda d: cases.residual(d, 24, 8), lambda d: cases.norm_backward(d, 24, (8,))])
 def test_the_fake_launch_has_the_real_ones_layout(write):
     program, operands = cases.Case("", write, 19, layout="strided").build(DEVICE)
@@ -22,4 +23,4 @@ def test_the_fake_launch_has_the_real_ones_layout(write):
 
     with FakeTensorMode() as mode:
         fake = layouts([mode.from_tensor(operand) for operand in operands])
-    assert fake == layouts(operands)
+    assert fake == layouts(operands) == layouts(operands)  # A second launch allocates in a shorter way.

@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from reparam.blocks import Function
 from support import Traced, error, step
 
-from coda_inductor.reparam import slices
+from coda_inductor.reparam.algebra import chunks
 
 VOCABULARY = 2048
 
 
 @pytest.fixture(autouse=True)
 def eight_chunks(monkeypatch):
-    monkeypatch.setattr(slices, "NARROWEST", 256)
+    monkeypatch.setattr(chunks, "NARROWEST", 256)
 
 
 def head(dtype, scale=1.0, **options):

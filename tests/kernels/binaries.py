@@ -1,4 +1,4 @@
-"""Compiles a case with no GPU, and reads its machine code."""
+"""Compiles a program with no GPU, and reads its machine code."""
 
 import heapq
 import re
@@ -9,7 +9,6 @@ from typing import NamedTuple
 import triton
 
 from coda_inductor.lowering.choice import family
-from tests.kernels import cases
 
 
 class Compiled(NamedTuple):
@@ -18,9 +17,7 @@ class Compiled(NamedTuple):
     shared_bytes: int
 
 
-def compile_case(name, family_name, capability, rows=None, options=()):
-    case = next(case for case in cases.CASES + cases.FULL_SIZE if case.name == name)
-    program, _ = case.build("meta")
+def compile_case(program, family_name, capability, rows=None, options=()):
     kernels = family(family_name)
     plan = kernels.plan(program, rows, capability)
     plan = plan._replace(options=tuple((dict(plan.options) | dict(options)).items()))
@@ -41,8 +38,9 @@ def mainloops(sass):
     """
     code, successors = _flow(sass)
     loops, covered = [], set()
+    product = r"\b(HGMMA|HMMA|UTC\w*MMA)\b" if any("MMA" in x and "HFMA" not in x for x in code) else r"\bFFMA\b"
     for i, instruction in enumerate(code):
-        if re.search(r"\b(HGMMA|HMMA|UTC\w*MMA)\b", instruction) and i not in covered:
+        if re.search(product, instruction) and i not in covered:
             cycle = _shortest_cycle(successors, i)
             covered.update(cycle)
             if cycle and not any(re.search(r"GMMA.*, RZ, !UPT", code[j]) for j in cycle):

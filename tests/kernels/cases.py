@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from bench import programs
 from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.build import build
 from coda_inductor.epilogue.derivative import gradients
@@ -33,7 +34,7 @@ from coda_inductor.epilogue.language import (
 )
 from coda_inductor.epilogue.program import ARITY, Pairing
 from coda_inductor.lowering.op import Kernel, finish
-from coda_inductor.reparam.gating import Gating
+from coda_inductor.reparam.algebra.gating import Gating
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FP32_NOISE = 1e-5
@@ -369,20 +370,42 @@ PASSES = [
 
 CASES = ALIGNED + UNRULY + PASSES
 
-FULL_SIZE = [
-    Case("1b-residual", lambda d: residual(d, 2048, 2048), 16384),
-    Case("1b-rope", lambda d: rope(d, _half(64), 2048, (32, 8)), 16384),
-    Case("8b-rope", lambda d: rope(d, _half(128), 4096, (32, 8)), 8192),
-    Case("1b-gated", lambda d: gated(d, 8192, 2048), 16384),
-    Case("1b-head", lambda d: head(d, 128256, 2048), 4096),
-    Case("1b-gated-backward", lambda d: gated_backward(d, 8192, 2048), 16384),
-    Case("1b-norm-backward", lambda d: norm_backward(d, 2048, (2048, 512, 512)), 16384),
-    Case("1b-accumulate", lambda d: accumulate(d, 2048, 16128), 16384),
-    Case("1b-norm-pass", lambda d: norm_pass(d, 2048), 16384),
-    Case("1b-rope-backward", lambda d: rope_backward(d, _half(64), (32, 8)), 16384),
-    Case("1b-loss-backward", lambda d: loss_backward(d, 16128), 16384, layout="strided"),
-]
-"""Llama's shapes. Without a GPU, build them on the ``meta`` device."""
+
+class Shipped(NamedTuple):
+    """A program of a Llama's step, as the pass makes it. Without a GPU, build it on the ``meta`` device."""
+
+    model: str
+    step: str
+
+    @property
+    def name(self):
+        return f"{self.model}-{self.step}"
+
+    @property
+    def rows(self):
+        return programs.SHAPES[self.model].tokens
+
+    def build(self, device, rows=None):
+        program, d = (
+            programs.shipped(self.step, programs.SHAPES[self.model]),
+            Data(rows or self.rows, BF16, "contiguous", device),
+        )
+
+        def operand(i, role, dtype, width, transposed):
+            if role in ("a", "b"):
+                return d.a(width, transposed) if role == "a" else d.b(program.heights[i], width, transposed)
+            if role == "tile":
+                return d.matrix(d.rows, width, 128, 2, getattr(torch, dtype))
+            return d.vector(d.rows if role == "row" else width, 0.5, getattr(torch, dtype)).add_(1)
+
+        return program, [operand(i, *each) for i, each in enumerate(program.operands)]
+
+    def __str__(self):
+        return self.name
+
+
+FULL_GEMMS = [*(Shipped("1B", step) for step in programs.GEMMS), Shipped("8B", "qkv_rope")]
+FULL_SIZE = [*FULL_GEMMS, *(Shipped("1B", step) for step in programs.PASSES)]
 
 
 def check(program, operands, plan, noise=FP32_NOISE):

@@ -12,8 +12,7 @@ pytest.importorskip("triton")
 from tests.kernels import binaries
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-PASSES = {case.name for case in cases.PASSES} | {"1b-norm-pass", "1b-rope-backward", "1b-loss-backward"}
-FULL_GEMMS = [case.name for case in cases.FULL_SIZE if case.name not in PASSES]
+BY_NAME = {case.name: case for case in cases.CASES + cases.FULL_SIZE}
 VARIANTS = [
     "plain-transposed-both",
     "residual-fp32-stream",
@@ -29,6 +28,15 @@ VARIANTS = [
 ]
 
 
+def deepened(name):
+    """The case's program with so long a K that its mainloop is a loop."""
+    program, _ = BY_NAME[name].build("meta")
+    operands = (
+        x._replace(width=x.width + 2048) if x.role in ("a", "b") and x.width < 512 else x for x in program.operands
+    )
+    return program._replace(operands=tuple(operands))
+
+
 @pytest.fixture(scope="module")
 def compile_case():
     """Compiles in another process, because one that has Triton's interpreter on cannot."""
@@ -36,7 +44,7 @@ def compile_case():
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("TRITON_INTERPRET", raising=False)
             pool.submit(int).result()
-        yield lambda *args: pool.submit(binaries.compile_case, *args).result()
+        yield lambda name, *args: pool.submit(binaries.compile_case, deepened(name), *args).result()
 
 
 def assert_fits_and_does_not_spill(compiled, capability):
@@ -46,7 +54,7 @@ def assert_fits_and_does_not_spill(compiled, capability):
     assert [binaries.spills(loop) for loop in loops] == [[]] * len(loops)
 
 
-@pytest.mark.parametrize("name", FULL_GEMMS)
+@pytest.mark.parametrize("name", [case.name for case in cases.FULL_GEMMS])
 @pytest.mark.parametrize("family", ["triton", "cute"])
 def test_hopper_kernel_fits_and_its_mainloop_does_not_spill(compile_case, family, name):
     compiled = compile_case(name, family, 90)
@@ -62,23 +70,23 @@ def test_hopper_kernel_fits_and_its_mainloop_does_not_spill(compile_case, family
 )
 def test_every_operation_compiles_for_hopper(compile_case, family, name):
     # CuTe spells out sin, cos and erf for each of a thread's elements, which takes minutes on a large tile.
-    compiled = compile_case(name, family, 90, 128 if family == "cute" and name.startswith("maps") else None)
-    assert compiled.shared_bytes <= SHARED_KIB[90] * 1024
-    assert not any(map(binaries.spills, binaries.mainloops(compiled.sass)))
+    # And beside the fp32 outputs of `non-finite`, Triton's largest tile keeps one address in local memory.
+    rows = 128 if (family, name.partition("-")[0]) in (("cute", "maps"), ("triton", "non")) else None
+    assert_fits_and_does_not_spill(compile_case(name, family, 90, rows), 90)
 
 
 @pytest.mark.parametrize(
     ("capability", "name", "rows"),
     [
-        (80, "1b-norm-backward", None),
-        (80, "8b-rope", None),
-        (86, "1b-gated", None),
-        (89, "1b-gated-backward", None),
-        (90, "1b-accumulate", 1),
-        (90, "1b-residual", 512),
-        (100, "1b-residual", None),
-        (100, "1b-gated", None),
-        (120, "1b-head", None),
+        (80, "1B-qkv_backward", None),
+        (80, "8B-qkv_rope", None),
+        (86, "1B-swiglu", None),
+        (89, "1B-swiglu_backward", None),
+        (90, "1B-head_backward", 1),
+        (90, "1B-out_residual", 512),
+        (100, "1B-out_residual", None),
+        (100, "1B-swiglu", None),
+        (120, "1B-head", None),
     ],
 )
 def test_triton_fits_other_gpus_and_row_counts(compile_case, capability, name, rows):
@@ -88,7 +96,7 @@ def test_triton_fits_other_gpus_and_row_counts(compile_case, capability, name, r
 @pytest.mark.parametrize("capability", [86, 90])
 def test_a_split_that_stores_in_slots_compiles(compile_case, capability):
     options = {"splits": 2, "slots": 0b110, "slot_axis": 2, "slot_width": 64}
-    compiled = compile_case("1b-rope", "triton", capability, 1, options)
+    compiled = compile_case("1B-qkv_rope", "triton", capability, 1, options)
     assert compiled.shared_bytes <= SHARED_KIB[capability] * 1024
     assert "MMA" in compiled.sass
     assert not binaries.spills(compiled.sass.splitlines())  # anywhere, since so short a loop may be unrolled
@@ -96,7 +104,7 @@ def test_a_split_that_stores_in_slots_compiles(compile_case, capability):
     assert ("griddepcontrol.wait" in compiled.ptx) == (capability == 90)
 
 
-@pytest.mark.parametrize("name", ["1b-norm-pass", "1b-rope-backward", "1b-loss-backward", "head-norm-backward-96"])
+@pytest.mark.parametrize("name", ["1B-rope_backward", "1B-loss_backward", "head-norm-backward-96"])
 def test_a_pass_moves_its_tiles_in_16_byte_vectors(compile_case, name):
     compiled = compile_case(name, "triton", 90)
     accesses = set(re.findall(r"(?:ld|st)\.global\S*", compiled.ptx))

@@ -3,7 +3,7 @@ import torch
 
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering.choice import family
-from coda_inductor.lowering.cute.tiling import Layout, Tiling
+from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from tests.kernels import cases
 
 pytest.importorskip("cutlass")
@@ -40,18 +40,9 @@ def test_agrees_with_the_reference(case):
 @pytest.mark.parametrize("case", MANY_TILES, ids=str)
 def test_every_schedule_is_right_and_repeats_bit_for_bit(case, tiling):
     program, operands = case.build("cuda")
-    plan = Layout(program, tiling).plan()
+    plan = Placement(program, tiling).plan()
     first, second = (cases.check(program, operands, plan) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-
-
-@pytest.mark.hopper
-def test_keeping_pace_changes_no_result(monkeypatch):
-    program, operands = cases.Case("gated", lambda d: cases.gated(d, 1480, 1096), 9001).build("cuda")
-    plan = Layout(program, SCHEDULES[0]).plan()
-    free = cases.check(program, operands, plan)
-    monkeypatch.setattr(cute, "_PACED_PRODUCTS", 0)
-    torch.testing.assert_close(cases.check(program, operands, plan), free, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from coda_inductor.lowering.choice import family
-from coda_inductor.lowering.cute.tiling import Layout, Tiling
+from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from tests.kernels import cases
 
 cute = pytest.importorskip("cutlass.cute")
@@ -48,7 +48,7 @@ def add_naps(monkeypatch):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_late_warps_change_no_bit(case, schedule, monkeypatch, tmp_path):
     program, operands = case.build("cuda")
-    plan = Layout(program, SCHEDULES[schedule]).plan()
+    plan = Placement(program, SCHEDULES[schedule]).plan()
     punctual = cases.check(program, operands, plan)
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))

@@ -12,8 +12,8 @@ cache = pytest.importorskip("coda_inductor.lowering.cute.cache")
 TILING = Tiling(64, 64)
 
 
-def layout(write):
-    return cache.layout_of(cases.Case("", write, 64).build("meta")[0], TILING)
+def placement(write):
+    return cache.placement_of(cases.Case("", write, 64).build("meta")[0], TILING)
 
 
 @pytest.fixture
@@ -27,13 +27,13 @@ def traces(tmp_path, monkeypatch):
 
 
 def test_gemms_that_differ_only_in_size_share_a_kernel():
-    assert layout(lambda d: cases.residual(d, 128, 64)) == layout(lambda d: cases.residual(d, 2048, 8192))
+    assert placement(lambda d: cases.residual(d, 128, 64)) == placement(lambda d: cases.residual(d, 2048, 8192))
     narrow, wide = (cases.Pairing(1, 32, period) for period in (32, 64))
-    assert layout(lambda d: cases.rope(d, narrow, 64)) != layout(lambda d: cases.rope(d, wide, 64))
+    assert placement(lambda d: cases.rope(d, narrow, 64)) != placement(lambda d: cases.rope(d, wide, 64))
 
 
 def test_a_kernel_is_read_back_and_a_damaged_one_is_rebuilt(traces):
-    plain = layout(lambda d: cases.plain(d, 64, 64))
+    plain = placement(lambda d: cases.plain(d, 64, 64))
     assert "wgmma" in cache.ptx(plain)
     assert callable(cache.load(plain))
     assert len(traces) == 1
@@ -48,12 +48,12 @@ def test_a_kernel_is_read_back_and_a_damaged_one_is_rebuilt(traces):
 
 
 def test_a_warm_process_does_not_import_the_dsl(traces, tmp_path):
-    cache.build(plain := layout(lambda d: cases.plain(d, 64, 64)))
+    cache.build(plain := placement(lambda d: cases.plain(d, 64, 64)))
     script = f"""if True:
         import sys
         from coda_inductor.epilogue.program import Program
-        from coda_inductor.lowering.cute.family import Layout, Tiling, cache
-        assert callable(cache.load(Layout(Program.loads({plain.program.dumps()!r}), {plain.tiling})))
+        from coda_inductor.lowering.cute.family import Placement, Tiling, cache
+        assert callable(cache.load(Placement(Program.loads({plain.program.dumps()!r}), {plain.tiling})))
         print("cutlass" in sys.modules)
     """
     command = [sys.executable, "-c", script]
@@ -62,18 +62,18 @@ def test_a_warm_process_does_not_import_the_dsl(traces, tmp_path):
 
 def test_without_a_linker_a_kernel_stays_in_memory(traces, monkeypatch, caplog):
     monkeypatch.setenv("CC", os.devnull)
-    assert callable(cache.load(plain := layout(lambda d: cases.plain(d, 64, 64))))
+    assert callable(cache.load(plain := placement(lambda d: cases.plain(d, 64, 64))))
     assert "could not link" in caplog.text and not cache.path(plain).exists()
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(traces, tmp_path):
     (tmp_path / "coda").write_text("not a directory")
-    assert callable(cache.load(layout(lambda d: cases.plain(d, 64, 64))))
+    assert callable(cache.load(placement(lambda d: cases.plain(d, 64, 64))))
     assert len(traces) == 1
 
 
 def test_another_version_of_the_dsl_misses(monkeypatch):
-    plain = layout(lambda d: cases.plain(d, 64, 64))
+    plain = placement(lambda d: cases.plain(d, 64, 64))
     before = cache.path(plain)
     other = cache.library.load()._replace(version="0.0")
     monkeypatch.setattr(cache.library, "load", lambda: other)

@@ -10,7 +10,8 @@ from coda_inductor.lowering.choice import Target, family
 from coda_inductor.lowering.run import recording, run
 from tests.kernels import cases
 
-BY_NAME = {case.name: case for case in cases.CASES + cases.FULL_SIZE}
+RESIDUAL = cases.Case("residual", lambda d: cases.residual(d, 2048, 2048), 16384)
+BY_NAME = {case.name: case for case in cases.CASES}
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +22,7 @@ def empty_caches(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("gain", "winner"), [(0.9, 1), (0.99, 0)])
 def test_a_clear_winner_is_kept_for_its_bucket_of_rows(gain, winner, tmp_path, monkeypatch):
-    program, _ = BY_NAME["1b-residual"].build("meta")
+    program, _ = RESIDUAL.build("meta")
     plans, searches = tuple(family("cute").candidates(program, 4096, 90)), []
 
     def measure(program, rows, plans):
@@ -69,7 +70,7 @@ def test_max_autotune_searches_without_touching_live_data(tmp_path):
 
 def test_only_max_autotune_searches(monkeypatch):
     monkeypatch.setattr(search, "fastest", lambda program, rows, plans: plans[-1])
-    parts = BY_NAME["1b-residual"].write(cases.Data(4096, torch.bfloat16, "contiguous", "meta"))
+    parts = RESIDUAL.write(cases.Data(4096, torch.bfloat16, "contiguous", "meta"))
     with recording() as launches:
         for searching in (False, True):
             run(Target("auto", 90, searching), *parts)

@@ -26,7 +26,9 @@ def test_the_triton_kernels_agree_with_eager(name):
     assert families.worst_error(found, step(model, **tiny_batch()))[0] < families.TOLERANCE
 
 
-@pytest.mark.parametrize(("name", "region"), [("gemma2", "Head"), ("olmo2", "Projection"), ("gpt_neox", "Projection")])
+@pytest.mark.parametrize(
+    ("name", "region"), [("gemma2", "LossHead"), ("olmo2", "Projection"), ("gpt_neox", "Projection")]
+)
 def test_hopper_gets_cute_kernels(name, region):
     pytest.importorskip("cutlass")
     options, fused, _ = FAMILIES[name]
@@ -34,5 +36,5 @@ def test_hopper_gets_cute_kernels(name, region):
     backend = traced_with_kernels(model.bfloat16(), Target("auto", 90), length=64)
     assert backend.fused == fused
     assert {site.kernel for site in backend.results[0].fused if site.kind != "mask"} == {"cute"}
-    program, plan, _ = next(record for record in backend.regions if record.kind == region).forward[0]
+    program, plan, _ = next(record for record in backend.regions if record.region == region).forward[0]
     assert "wgmma" in family("cute").binary(program, plan, 90).ptx

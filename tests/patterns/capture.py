@@ -2,10 +2,10 @@
 
 import torch
 
+from coda_inductor.graph.normal import normalise
+from coda_inductor.graph.replay import Replays
 from coda_inductor.patterns.find import find
-from coda_inductor.patterns.matches import Loss, Map, Matches, Rope
-from coda_inductor.patterns.normal import normalise
-from coda_inductor.patterns.replay import Replays
+from coda_inductor.patterns.matches import Matches
 
 
 def capture(function, *args, dynamic=False, disabled=frozenset(), **kwargs):
@@ -28,15 +28,7 @@ def capture(function, *args, dynamic=False, disabled=frozenset(), **kwargs):
 
 def kinds(matches):
     """The kind of every site, sorted."""
-    found = ["residual"] * len(matches.residuals)
-    found += [residual.norm.kind for residual in matches.residuals if residual.norm]
-    for projection in matches.projections:
-        branches = projection.branches
-        found += [projection.norm.kind] if projection.norm else []
-        found += ["rope" for branch in branches if isinstance(branch, Rope) and branch.counts]
-        found += ["loss" for branch in branches if isinstance(branch, Loss)]
-        found += [branch.kind for branch in branches if isinstance(branch, Map)]
-    return sorted(found)
+    return sorted(kind for match in (*matches.projections, *matches.residuals) for kind, _ in match.sites)
 
 
 def reasons(matches):

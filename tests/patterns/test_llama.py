@@ -42,7 +42,7 @@ def test_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         matches = run(llama(torch.float32))
     assert_matched(matches, WHOLE)
-    assert {residual.linear.dtype for residual in matches.residuals} == {torch.bfloat16}
+    assert {residual.layer.dtype for residual in matches.residuals} == {torch.bfloat16}
 
 
 def test_hidden_states_keep_the_final_norm():
@@ -74,6 +74,6 @@ def test_lora_on_every_layer(dropout):
     matches = run(peft.get_peft_model(llama(), config).train())
     kept = 2 * LAYERS if dropout else 0
     assert_matched(matches, WHOLE | {"rmsnorm": WHOLE["rmsnorm"] - kept}, ["rmsnorm:second-reader"] * kept)
-    linears = [linear for projection in matches.projections[:-1] for b in projection.branches for linear in b.linears]
-    linears += [residual.linear for residual in matches.residuals]
-    assert [linear.adapters[0].scale for linear in linears] == [3.0] * 7 * LAYERS
+    linears = [linear for projection in matches.projections[:-1] for b in projection.branches for linear in b.layers]
+    linears += [residual.layer for residual in matches.residuals]
+    assert [layer.linear.adapters[0].scale for layer in linears] == [3.0] * 7 * LAYERS

@@ -1,9 +1,9 @@
 import pytest
 
-from coda_inductor.reparam import slices
+from coda_inductor.reparam.algebra import chunks
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Makes the loss's backward take a small vocabulary in several chunks."""
-    monkeypatch.setattr(slices, "NARROWEST", 256)
+    monkeypatch.setattr(chunks, "NARROWEST", 256)

@@ -7,7 +7,7 @@ import torch
 from support import Traced, batch, check, counting_batches, error, llama_counts, tiny_llama, traced_only, train
 
 from coda_inductor.lowering.choice import Target
-from coda_inductor.reparam import trial
+from coda_inductor.reparam.rewrite import trial
 
 SIZES = {"hidden_size": 64, "intermediate_size": 112, "head_dim": 16, "vocab_size": 1000}
 ROWS, LENGTH = 2, 37

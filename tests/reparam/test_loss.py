@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from reparam.blocks import Function
-from support import Traced, assert_same, check, error_ratios, step
+from support import Traced, assert_same, check, dumping, error_ratios, fused_in, step
 
-from coda_inductor.reparam.slices import chunks
+from coda_inductor.reparam.algebra.chunks import chunks
 
 VOCABULARY = 1000
 FUSED = {"rmsnorm": 1, "loss": 1}
@@ -19,6 +19,11 @@ FORMULAS = {
     "squashed": lambda z: -5 * torch.sigmoid(z * 0.7),
     "curved": lambda z: F.softsign(z) * 3,
 }
+
+
+def stores(backend):
+    """How many matrices of the logits' size the forward keeps."""
+    return sum(output.sink == "store" for output in backend.regions[0].forward[0].program.parts[0].outputs)
 
 
 def head(formula="plain", also=None, **options):
@@ -56,7 +61,7 @@ def test_returned_logits_are_differentiable_alone_and_with_the_loss(formula):
     assert backend.fused == FUSED
     tangents = [node for node in backend.backwards[0].graph.find_nodes(op="placeholder") if "tangent" in node.name]
     assert all(VOCABULARY not in node.meta["val"].shape for node in tangents)
-    assert backend.regions[0].saved_bytes // (8 * VOCABULARY * 8) == (2 if formula == "curved" else 1)
+    assert stores(backend) == (2 if formula == "curved" else 1)
 
 
 @pytest.mark.parametrize(("cap", "copies"), [(30.0, 1), (29.95, 2)])
@@ -69,7 +74,7 @@ def test_a_soft_cap_in_bf16_is_as_exact_as_eagers(cap, copies):
     x, labels = torch.randn(64, 64, dtype=torch.bfloat16, requires_grad=True), torch.randint(VOCABULARY, (64,))
     ratios = error_ratios(model, torch.compile(model, backend=backend), x, labels)
     assert backend.fused == FUSED
-    assert backend.regions[0].saved_bytes // (64 * VOCABULARY * 2) == copies
+    assert stores(backend) == copies
     assert max(ratios.values()) <= 1.25
 
 
@@ -100,7 +105,8 @@ def test_returned_logits_under_dynamic_shapes():
 
 @pytest.mark.parametrize("also", [None, torch.sum], ids=["detached", "attached"])
 def test_overwriting_the_logits_before_the_backward_raises(also):
-    loss, logits = torch.compile(head(also=also), backend=Traced())(*inputs())
+    loss, logits = torch.compile(head(also=also), backend=(backend := Traced()))(*inputs())
+    assert backend.fused == FUSED
     with torch.no_grad():
         logits.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -109,23 +115,26 @@ def test_overwriting_the_logits_before_the_backward_raises(also):
 
 def test_a_second_backward_gives_the_same():
     model = head()
-    loss, _ = torch.compile(model, backend=Traced())(*inputs())
+    loss, _ = torch.compile(model, backend=(backend := Traced()))(*inputs())
+    assert backend.fused == FUSED
     first, second = (torch.autograd.grad(loss, model.w, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
 
 
 def test_all_labels_ignored():
     model, (x, labels) = head(), inputs()
-    loss, _ = torch.compile(model, backend=Traced())(x, torch.full_like(labels, -100))
+    loss, _ = torch.compile(model, backend=(backend := Traced()))(x, torch.full_like(labels, -100))
+    assert backend.fused == FUSED
     loss.backward()
     assert loss.isnan()
     assert not any(tensor.grad.any() for tensor in (x, *model.parameters()))
 
 
-def test_a_label_outside_the_vocabulary_is_an_error_under_inductor():
-    function = torch.compile(lambda x, w, labels: F.cross_entropy(F.linear(x, w), labels), backend="coda")
+def test_a_label_outside_the_vocabulary_is_an_error_under_inductor(tmp_path):
+    function = torch.compile(lambda x, w, labels: F.cross_entropy(F.linear(x, w), labels), **dumping(tmp_path))
     x, w = torch.randn(1, 8), torch.randn(16, 8)
     assert function(x, w, torch.tensor([15])).isfinite()
+    assert fused_in(tmp_path) == [{"loss": 1}]
     for label in (16, -1):
         with pytest.raises(RuntimeError, match="out of bounds"):
             function(x, w, torch.tensor([label]))

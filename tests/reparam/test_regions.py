@@ -13,10 +13,13 @@ from torch import nn
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import codes, run
 from coda_inductor.lowering.choice import Target
-from coda_inductor.reparam import linear
-from coda_inductor.reparam.head import Head
-from coda_inductor.reparam.operands import Adapter, Input, Layout, Linear, Norm
-from coda_inductor.reparam.readers import Reader, Readers
+from coda_inductor.operands import Adapter, Linear, LossTerm, Norm
+from coda_inductor.reparam.algebra import backward
+from coda_inductor.reparam.algebra.losses import LossTerms
+from coda_inductor.reparam.algebra.norm import Input
+from coda_inductor.reparam.regions.head import LossHead
+from coda_inductor.reparam.runtime.layout import Layout
+from coda_inductor.reparam.runtime.runner import Runner
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
@@ -38,7 +41,7 @@ def test_norms_of_the_layers_results(trained):
         parameter.requires_grad_(name.startswith(trained))
     backend = check(model, *inputs(requires_grad=not trained))
     assert (backend.fused, backend.declined) == (COUNTS | {"rmsnorm": 5}, [])
-    (residual,) = (region for region in backend.regions if region.kind == "Residual")
+    (residual,) = (region for region in backend.regions if region.region == "Residual")
     assert [[out.sink for out in launch.program.parts[0].outputs] for launch in residual.forward] == [
         ["store", "row_sum"],
         ["store", "row_sum", "store"],
@@ -46,7 +49,7 @@ def test_norms_of_the_layers_results(trained):
 
 
 def test_a_wrong_row_statistic_is_noticed(monkeypatch):
-    monkeypatch.setattr(linear, "row_sum", lambda value, right=linear.row_sum: right(value * 1.001))
+    monkeypatch.setattr(backward, "row_sum", lambda value, right=backward.row_sum: right(value * 1.001))
     with pytest.raises(AssertionError, match=r"d \w+"):
         check(Transformer(bias=False), *inputs())
 
@@ -76,16 +79,16 @@ def test_frozen_parameters_cost_nothing(trained):
     ]
     assert any(out.sink == "column_sum" for out in outputs) == (trained in ("norms", "up.bias"))
     if trained == "head.weight":
-        assert [region.kind for region in backend.regions if region.backward or region.saved_bytes] == ["Head"]
+        assert [region.region for region in backend.regions if region.backward] == ["LossHead"]
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_inference_stores_nothing_for_a_backward(context):
     backend = check(Transformer(), *inputs(), context=context)
     assert backend.fused == COUNTS
-    (mlp,) = (region for region in backend.regions if region.kind == "Mlp")
+    (mlp,) = (region for region in backend.regions if region.region == "Mlp")
     assert [len(part.outputs) for part in mlp.forward[0].program.parts] == [1]
-    assert not any(region.backward or region.saved_bytes for region in backend.regions)
+    assert not any(region.backward for region in backend.regions)
 
 
 def test_an_empty_batch():
@@ -141,9 +144,9 @@ def test_adapters_behind_a_norm():
     def fused(h, low, labels):
         source = Input(h, Norm(True, model.gain, model.shift, 1e-3))
         layer = Linear(model.w, None, (Adapter(low, model.up, 0.5),), h.dtype)
-        readers = Readers((Reader("cross_entropy", Layout((), h.dtype), reduction="mean"),), ())
-        head = Head(source, layer, None, None, labels, readers, Layout((5, 600), h.dtype), detached=True)
-        return head.apply(Target("reference", None)).values[1]
+        readers = LossTerms((LossTerm("cross_entropy", reduction="mean"),), (Layout((), h.dtype),), ())
+        head = LossHead(source, layer, None, None, labels, readers, Layout((5, 600), h.dtype), detached=True)
+        return head.apply(Runner(Target("reference", None))).values[1]
 
     model = Function(eager, gain=8, shift=8, w=(600, 8), up=(600, 3))
     h, low = (torch.randn(5, width, dtype=torch.float64, requires_grad=True) for width in (8, 3))

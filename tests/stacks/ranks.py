@@ -2,10 +2,12 @@
 
 import copy
 import logging
+import tempfile
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from support import Traced, assert_same, llama_counts, tiny_llama
+from support import Traced, assert_same, dumping, fused_in, llama_counts, tiny_llama
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -67,8 +69,9 @@ def main():
         return backend
 
     assert len(run(ddp).results) > 1
-    with torch._dynamo.config.patch(optimize_ddp=False):
-        assert run(ddp).fused == llama_counts(1)
+    with torch._dynamo.config.patch(optimize_ddp=False), tempfile.TemporaryDirectory() as dump:
+        run(lambda model, _: torch.compile(DistributedDataParallel(model, bucket_cap_mb=1), **dumping(dump)))
+        assert fused_in(next(Path(dump).rglob("report.json")).parent) == [llama_counts(1)]
     assert run(fsdp).fused == {"rmsnorm": 2, "residual": 2, "gated": 1, "rope": 1}
     assert run(tensor_parallel, ids).fused == {"rmsnorm": 2, "residual": 1, "rope": 1, "loss": 1}
     dist.destroy_process_group()

@@ -6,7 +6,20 @@ from functools import partial
 
 import pytest
 import torch
-from support import Traced, assert_same, batch, check, error, error_ratios, llama_counts, step, tiny_llama, traced_only
+from support import (
+    Traced,
+    assert_same,
+    batch,
+    check,
+    dumping,
+    error,
+    error_ratios,
+    fused_in,
+    llama_counts,
+    step,
+    tiny_llama,
+    traced_only,
+)
 
 from coda_inductor.lowering.choice import Target
 
@@ -31,6 +44,15 @@ def test_lora(targets, dropout, norms):
     assert {"rmsnorm": 0} | backend.fused == llama_counts(1) | {"rmsnorm": norms}
 
 
+def test_lora_through_inductor(tmp_path):
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(r=4, target_modules=PROJECTIONS, init_lora_weights=False)
+    model = peft.get_peft_model(tiny_llama(num_hidden_layers=1), settings).train()
+    arguments, compiled = batch(model), torch.compile(model, **dumping(tmp_path))
+    assert_same(step(model, call=compiled, **arguments), step(model, **arguments), 2e-5)
+    assert fused_in(tmp_path) == [llama_counts(1)]
+
+
 def test_frozen_weights_cost_no_gradient_gemm_and_no_saved_input():
     peft = pytest.importorskip("peft")
     model = tiny_llama(torch.bfloat16, num_hidden_layers=1, hidden_size=64, intermediate_size=112)
@@ -45,7 +67,7 @@ def test_frozen_weights_cost_no_gradient_gemm_and_no_saved_input():
     assert sorted(map(min, over_tokens)) == [8, 8, 16]  # each adapter's B, and both A in one
     saved = [node.meta["val"] for node in graph.find_nodes(op="placeholder") if not node.name.startswith("primals")]
     assert sum(x.numel() == rows * length * 112 for x in saved) == 2  # gate and up, but not down_proj's input
-    launches = [launch for region in backend.regions if region.kind == "Mlp" for launch in region.backward]
+    launches = [launch for region in backend.regions if region.region == "Mlp" for launch in region.backward]
     stored = [part.width for x in launches for part in x.program.parts for out in part.outputs if out.sink == "store"]
     assert sorted(stored) == [64, 112, 112]  # three gradients, and no input of a weight's gradient
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import Traced, error, llama_counts, tiny_llama
+from support import Traced, dumping, error, fused_in, llama_counts, tiny_llama
 from torch.nn.utils import parameters_to_vector as to_vector
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
@@ -40,20 +40,20 @@ def test_the_trainer_trains_evaluates_saves_and_resumes(tmp_path):
         arguments = TrainingArguments(tmp_path / folder, save_steps=2, **SETTINGS)
         return Trainer(model, arguments, train_dataset=examples(), eval_dataset=examples()[:4])
 
-    start, backend = tiny_llama(num_hidden_layers=1), Traced()
+    start, dump = tiny_llama(num_hidden_layers=1), tmp_path / "dump"
     eager, compiled, resumed = (copy.deepcopy(start) for _ in range(3))
-    compiled.compile(backend=backend)
+    compiled.compile(**dumping(dump))
     theirs, ours = trainer(eager, "eager"), trainer(compiled, "coda")
     assert ours.train().training_loss == pytest.approx(theirs.train().training_loss, rel=1e-5)
-    assert backend.fused == llama_counts(1)
+    assert fused_in(dump) == [llama_counts(1)]
     assert_same_updates(start, compiled, eager)
     assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], rel=1e-4)
-    assert backend.fused == {kind: 2 * count for kind, count in llama_counts(1).items()}  # evaluation has its own graph
+    assert fused_in(dump) == [llama_counts(1)] * 2  # evaluation has its own graph
 
     loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path / "coda" / "checkpoint-3", output_loading_info=True)
     assert not any(report.values())
     assert_same_updates(start, loaded, eager)
-    resumed.compile(backend=backend)
+    resumed.compile(**dumping(dump))
     trainer(resumed, "resumed").train(resume_from_checkpoint=str(tmp_path / "coda" / "checkpoint-2"))
     assert_same_updates(start, resumed, eager)
 

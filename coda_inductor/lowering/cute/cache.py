@@ -1,7 +1,6 @@
 """Compiled kernels, in this process and on disk."""
 
 import functools
-import hashlib
 import logging
 import os
 import shlex
@@ -14,60 +13,59 @@ from pathlib import Path
 
 import tvm_ffi
 
-from coda_inductor import files
-from coda_inductor.epilogue import program as program_module
+from coda_inductor import files, fingerprint
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering.cute import library
-from coda_inductor.lowering.cute.tiling import Layout, Tiling
+from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from coda_inductor.lowering.plan import Binary
 
-_NOT_IN_KERNELS = ("defaults", "family", "library", "limits")
+_ARCHITECTURE = "sm_90a"
 _ENTRY = "coda_launch"
 
 log = logging.getLogger(__name__)
 
-_loaded: dict[Layout, Callable[..., None]] = {}
+_loaded: dict[Placement, Callable[..., None]] = {}
 _lock = threading.Lock()  # The DSL traces through global state, and autograd launches from a thread for each GPU.
 
 
-def layout_of(program: Program, tiling: Tiling) -> Layout:
+def placement_of(program: Program, tiling: Tiling) -> Placement:
     """Leaves out all that the kernel takes at run time, so that GEMMs which differ only in size share a kernel."""
-    tables = {i for part in program.parts for i in Layout.loads(part) if i not in program.whole_tiles(part)}
+    tables = {i for part in program.parts for i in Placement.loads(part) if i not in program.whole_tiles(part)}
     operands = (operand if i in tables else operand._replace(width=0) for i, operand in enumerate(program.operands))
     parts = (part._replace(width=0) for part in program.parts)
-    return Layout(Program(tuple(operands), program.a, tuple(parts)), tiling._replace(group=0))
+    return Placement(Program(tuple(operands), program.a, tuple(parts)), tiling._replace(group=0))
 
 
-def load(layout: Layout) -> Callable[..., None]:
+def load(placement: Placement) -> Callable[..., None]:
     with _lock:
-        if layout not in _loaded:
-            built = None if files.read(file := path(layout)) else build(layout)[0]
+        if placement not in _loaded:
+            built = None if files.read(file := path(placement)) else build(placement)[0]
             if built is None or files.read(file):  # The function in the file has no Python around it.
                 built = tvm_ffi.load_module(str(file))[_ENTRY]
-            _loaded[layout] = built
-        return _loaded[layout]
+            _loaded[placement] = built
+        return _loaded[placement]
 
 
-def ptx(layout: Layout) -> str:
+def ptx(placement: Placement) -> str:
     with _lock:
-        return files.read(path(layout).with_suffix(".ptx")).decode() or build(layout)[1].ptx
+        return files.read(path(placement).with_suffix(".ptx")).decode() or build(placement)[1].ptx
 
 
-def build(layout: Layout) -> tuple[Callable[..., None], Binary]:
+def build(placement: Placement) -> tuple[Callable[..., None], Binary]:
     """Compiles a kernel and leaves it on disk, which needs no GPU."""
     from coda_inductor.lowering.cute import kernel  # Only this imports the DSL.
 
     with tempfile.TemporaryDirectory() as scratch:
-        options = f"--enable-tvm-ffi --gpu-arch sm_90a --keep-cubin --keep-ptx --dump-dir {shlex.quote(scratch)}"
-        compiled = kernel.trace(layout, options)
-        binary = Binary(compiled.__cubin__, compiled.__ptx__, layout.shared_bytes)
+        options = f"--enable-tvm-ffi --gpu-arch {_ARCHITECTURE} --keep-cubin --keep-ptx"
+        compiled = kernel.trace(placement, f"{options} --dump-dir {shlex.quote(scratch)}")
+        binary = Binary(compiled.__cubin__, compiled.__ptx__, placement.shared_bytes)
         exported = Path(scratch, "kernel.o")
         compiled.export_to_c(object_file_path=str(exported), function_name=_ENTRY)
         try:
-            files.write(path(layout), _linked(exported))
+            files.write(path(placement), _linked(exported))
         except (OSError, subprocess.CalledProcessError) as error:
             log.warning("a kernel is not kept on disk, because the C compiler could not link it: %s", error)
-        files.write(path(layout).with_suffix(".ptx"), binary.ptx.encode())
+        files.write(path(placement).with_suffix(".ptx"), binary.ptx.encode())
     return compiled, binary
 
 
@@ -79,14 +77,11 @@ def _linked(exported: Path) -> bytes:
     return linked.read_bytes()
 
 
-def path(layout: Layout) -> Path:
-    return files.path((_toolchain(), layout.program.dumps(), layout.tiling), ".so")
+def path(placement: Placement) -> Path:
+    return files.path((_toolchain(), placement.program.dumps(), placement.tiling), ".so")
 
 
 @functools.cache
 def _toolchain() -> str:
-    digest = hashlib.sha256(library.load().version.encode())
-    sources = (file for file in sorted(Path(__file__).parent.glob("*.py")) if file.stem not in _NOT_IN_KERNELS)
-    for source in (*sources, Path(program_module.__file__)):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()
+    sources = fingerprint.sources(Path(__file__).parent, fingerprint.PACKAGE / "epilogue")
+    return f"{library.load().version} {_ARCHITECTURE} {sources}"

@@ -1,7 +1,5 @@
 """Bulk (TMA) copies of a box between a row-major matrix and swizzled shared memory."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import cutlass

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from coda_inductor.epilogue.program import ITEMSIZE, Program
-from coda_inductor.lowering.cute.tiling import Layout, Tiling
+from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from coda_inductor.lowering.plan import Plan
 
 TABLE = Path(__file__).with_name("timings.json")
@@ -43,15 +43,15 @@ class Work(NamedTuple):
 
     @staticmethod
     def of(program: Program, rows: int) -> Work:
-        layout, first = Layout(program, _FALLBACKS[0]), program.parts[0]
+        placement, first = Placement(program, _FALLBACKS[0]), program.parts[0]
         return Work(
             rows,
             tuple(part.width for part in program.parts),
             sum(program.operands[a].width for a in program.a),
             len(first.b),
             program.operands[first.b[0][0]].transposed,
-            max(sum(ITEMSIZE[dtype] for dtype in layout.load_dtypes(part)) for part in program.parts),
-            max(sum(ITEMSIZE[dtype] for dtype in layout.store_dtypes(part)) for part in program.parts),
+            max(sum(ITEMSIZE[dtype] for dtype in placement.load_dtypes(part)) for part in program.parts),
+            max(sum(ITEMSIZE[dtype] for dtype in placement.store_dtypes(part)) for part in program.parts),
         )
 
     def distance(self, other: Work) -> float:
@@ -105,5 +105,5 @@ def ranked(work: Work) -> Iterator[Tiling]:
 
 @functools.lru_cache(maxsize=1024)
 def plan(program: Program, rows: int | None) -> Plan:
-    layouts = [Layout(program, tiling) for tiling in ranked(Work.of(program, rows or _UNKNOWN_ROWS))]
-    return next((layout for layout in layouts if layout.refusal() is None), layouts[-1]).plan()
+    placements = [Placement(program, tiling) for tiling in ranked(Work.of(program, rows or _UNKNOWN_ROWS))]
+    return next((placement for placement in placements if placement.refusal() is None), placements[-1]).plan()

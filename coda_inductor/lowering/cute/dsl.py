@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm, scf
 from cutlass.cutlass_dsl import LoopUnroll, if_generate
@@ -124,3 +124,15 @@ def store_global(condition: Any, address: Any, value: Any) -> None:
 def exchange(value: Any, lanes: int) -> Any:
     """`value` in the lane whose index differs from ours by the bits of `lanes`."""
     return ptx(f"shfl.sync.bfly.b32 $0, $1, {lanes}, 31, -1;", [Float32], value, memory=True)[0]
+
+
+def ceil_div(x: Any, y: Any) -> Any:
+    return divide(x + (y - 1), y)[0]
+
+
+def divide(x: Any, y: Any) -> tuple[Any, Any]:
+    """Quotient and remainder of numbers that are not negative."""
+    if isinstance(y, int) and y == 1:
+        return x, 0
+    quotient = Int32(Int32(x).to(Uint32) // Int32(y).to(Uint32))
+    return quotient, x - quotient * y

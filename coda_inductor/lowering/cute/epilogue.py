@@ -10,24 +10,28 @@ from cutlass import Float32, Int64, cute
 
 from coda_inductor.epilogue.program import ITEMSIZE
 from coda_inductor.lowering.cute import dsl
-from coda_inductor.lowering.cute.context import Context, Tile, divide
+from coda_inductor.lowering.cute.context import Context
 from coda_inductor.lowering.cute.copies import Box
+from coda_inductor.lowering.cute.dsl import divide
 from coda_inductor.lowering.cute.reductions import REDUCTIONS, Place
+from coda_inductor.lowering.cute.schedule import Tile
 from coda_inductor.lowering.cute.tiling import MMA_ROWS, WARP_ROWS, WARPS
 from coda_inductor.lowering.cute.values import Values, own_columns
 
 
 class Epilogue:
     def __init__(self, context: Context, tile: Tile, part: int, index: Any) -> None:
-        self.context, self.layout, self.tiling, self.tile = context, context.layout, context.tiling, tile
+        self.context, self.placement, self.tiling, self.tile = context, context.placement, context.tiling, tile
         self.part = context.program.parts[part]
         self._first_output = len(context.program.operands) + sum(len(p.outputs) for p in context.program.parts[:part])
-        self._loads = self.layout.loads(self.part)
-        self._vectors = self.layout.vectors(self.part)
-        self._vector_base = context.shared + self.layout.vector_base + context.warpgroup * self.layout.vector_bytes
+        self._loads = self.placement.loads(self.part)
+        self._vectors = self.placement.vectors(self.part)
+        self._vector_base = (
+            context.shared + self.placement.vector_base + context.warpgroup * self.placement.vector_bytes
+        )
         worker = 0 if self.tiling.pingpong else context.warpgroup
         self._warp = worker * WARPS + context.warp
-        self._warpgroup_row = tile.m * self.layout.rows + worker * self.tiling.rows
+        self._warpgroup_row = tile.m * self.placement.rows + worker * self.tiling.rows
         self._warp_row = self._warpgroup_row + context.warp * WARP_ROWS
         self._blocks = self.tiling.rows // MMA_ROWS
         arguments = context.arguments
@@ -36,10 +40,10 @@ class Epilogue:
             rows=arguments.rows,
             width=arguments.widths[part],
             first_row=self._warp_row + (context.lane >> 2),
-            first_column=index * self.layout.columns,
+            first_column=index * self.placement.columns,
             tile_index=index,
-            band=tile.m * (WARPS * self.layout.workers) + self._warp,
-            band_exists=tile.m * self.layout.rows < arguments.rows,
+            band=tile.m * (WARPS * self.placement.workers) + self._warp,
+            band_exists=tile.m * self.placement.rows < arguments.rows,
         )
 
     def fetch_vectors(self) -> None:
@@ -52,7 +56,7 @@ class Epilogue:
             first, length, end, chunk = (
                 (self._warpgroup_row, self.tiling.rows, place.rows, 1)
                 if name == "row"
-                else (place.first_column, self.layout.columns, place.width, 16 // itemsize)
+                else (place.first_column, self.placement.columns, place.width, 16 // itemsize)
             )
             for start in range(0, length, 128 * chunk):
                 offset = context.thread * chunk + start
@@ -67,8 +71,8 @@ class Epilogue:
         if self._loads:
             for step in range(self.tiling.load_slots):
                 self._fetch(step)
-        elif self.layout.step_barriers:  # Another part loads tiles, and every barrier must turn once for each tile.
-            with dsl.when(self.context.lane < self.layout.steps):
+        elif self.placement.step_barriers:  # Another part loads tiles, and every barrier must turn once for each tile.
+            with dsl.when(self.context.lane < self.placement.steps):
                 cute.arch.mbarrier_arrive(dsl.barrier_at(self._barrier(self.context.lane)))
 
     def run(self, accumulator: Any) -> None:
@@ -82,7 +86,7 @@ class Epilogue:
             for buffer, output in outputs
             if output.sink != "store"
         ]
-        for step in range(self.layout.steps):
+        for step in range(self.placement.steps):
             start, block = step // self._blocks * self.tiling.step, step % self._blocks
             if self._loads:
                 cute.arch.mbarrier_wait(dsl.barrier_at(self._barrier(step)), self.tile.turn & 1)
@@ -116,24 +120,24 @@ class Epilogue:
         return self._warp_row + down * MMA_ROWS, self.place.first_column + across * self.tiling.step
 
     def _barrier(self, step: Any) -> Any:
-        return self.context.step_barrier(self._warp * self.layout.steps + step)
+        return self.context.step_barrier(self._warp * self.placement.steps + step)
 
     def _vector(self, operand: int, index: Any) -> Any:
         itemsize = ITEMSIZE[self.context.program.operands[operand].dtype]
         return self._vector_base + self._vectors[operand] + index * itemsize
 
     def _load_buffer(self, step: int, index: int) -> Any:
-        size = self.layout.buffer_bytes(self.layout.load_dtypes(self.part)[index])
-        return self.context.shared + self._warp * size + self.layout.load_buffer(self.part, step, index)
+        size = self.placement.buffer_bytes(self.placement.load_dtypes(self.part)[index])
+        return self.context.shared + self._warp * size + self.placement.load_buffer(self.part, step, index)
 
     def _store_buffer(self, step: int, index: int) -> Any:
-        size = self.layout.buffer_bytes(self.layout.store_dtypes(self.part)[index])
-        return self.context.shared + self._warp * size + self.layout.store_buffer(self.part, step, index)
+        size = self.placement.buffer_bytes(self.placement.store_dtypes(self.part)[index])
+        return self.context.shared + self._warp * size + self.placement.store_buffer(self.part, step, index)
 
     def _fetch(self, step: int) -> None:
-        if not self._loads or step >= self.layout.steps:
+        if not self._loads or step >= self.placement.steps:
             return
-        expected = sum(map(self.layout.buffer_bytes, self.layout.load_dtypes(self.part)))
+        expected = sum(map(self.placement.buffer_bytes, self.placement.load_dtypes(self.part)))
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(dsl.barrier_at(self._barrier(step)), expected)
         row, column = self._corner(step)
@@ -166,7 +170,7 @@ class Epilogue:
     def _leaf(self, name: str, attribute: Any, r: int, c: int) -> dict[tuple[int, int], Any]:
         lane, even = self.context.lane, c - c % 2
         if name == "accumulator":
-            c_all = attribute * self.layout.columns + c
+            c_all = attribute * self.placement.columns + c
             register = r // 2 * (self.tiling.width // 2) + c_all // 8 * 4 + r % 2 * 2 + c % 2
             return {(r, c): self._accumulator[register]}
         if name == "index":

@@ -8,11 +8,9 @@ from torch import Tensor
 from coda_inductor import torch_private
 from coda_inductor.epilogue.program import ITEMSIZE, Program
 from coda_inductor.lowering.cute import cache, defaults, library, limits
-from coda_inductor.lowering.cute.tiling import Layout, Tiling
+from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from coda_inductor.lowering.plan import Binary, Launcher, Plan
 
-_PACED_PRODUCTS = 2**37
-"""A GEMM with fewer, which takes about 0.4 ms, ends before its multiprocessors have drifted apart."""
 _SEARCHED = 4
 """Each takes some seconds to compile."""
 
@@ -25,21 +23,20 @@ def plan(program: Program, rows: int | None, capability: int) -> Plan:
 
 
 def candidates(program: Program, rows: int, capability: int) -> list[Plan]:
-    layouts = (Layout(program, tiling) for tiling in defaults.ranked(defaults.Work.of(program, rows)))
+    placements = (Placement(program, tiling) for tiling in defaults.ranked(defaults.Work.of(program, rows)))
     tiles: dict[tuple[int, ...], Plan] = {}
-    for layout in layouts:
-        if layout.refusal() is None:
-            tiles.setdefault((layout.rows, layout.columns, layout.workers), layout.plan())
+    for placement in placements:
+        if placement.refusal() is None:
+            tiles.setdefault((placement.rows, placement.columns, placement.workers), placement.plan())
     return list(tiles.values())[:_SEARCHED]
 
 
 def launcher(program: Program, plan: Plan) -> Launcher:
     tiling = Tiling.of(plan)
-    compiled = cache.load(cache.layout_of(program, tiling))
+    compiled = cache.load(cache.placement_of(program, tiling))
     device = torch.cuda.current_device()
     depths, extents = [program.operands[a].width for a in program.a], [part.width for part in program.parts]
     sizes = (torch.cuda.get_device_properties(device).multi_processor_count, tiling.group, *depths, *extents)
-    paced_rows = _PACED_PRODUCTS // (sum(depths) * sum(extents) * len(program.parts[0].b))
     # For each operand: the axis whose stride is free (None for a vector), and the strides that make 16 bytes.
     layouts = [
         (None if operand.role in ("row", "column") else int(operand.transposed), 16 // ITEMSIZE[operand.dtype])
@@ -60,10 +57,7 @@ def launcher(program: Program, plan: Plan) -> Launcher:
             buffers += (address, stride)
         for tensor, width in zip(outputs, widths, strict=True):
             buffers += (tensor.data_ptr(), width)
-        rows = operands[row_operand].shape[0]
-        word = torch_private.empty_strided_on_gpu((1,), (1,), torch.int32) if rows > paced_rows else None
-        buffers += (0 if word is None else word.data_ptr(), 0)
-        compiled((rows, *sizes), buffers, stream(device))
+        compiled((operands[row_operand].shape[0], *sizes), buffers, stream(device))
 
     return launch
 
@@ -77,9 +71,9 @@ def _aligned(tensor: Tensor, axis: int | None, unit: int) -> Tensor:
 
 
 def binary(program: Program, plan: Plan, capability: int) -> Binary:
-    return cache.build(cache.layout_of(program, Tiling.of(plan)))[1]
+    return cache.build(cache.placement_of(program, Tiling.of(plan)))[1]
 
 
 def source(program: Program, plan: Plan) -> tuple[str, str]:
     """The kernel is traced from the program, with no text in between, so this is its PTX."""
-    return ".ptx", cache.ptx(cache.layout_of(program, Tiling.of(plan)))
+    return ".ptx", cache.ptx(cache.placement_of(program, Tiling.of(plan)))

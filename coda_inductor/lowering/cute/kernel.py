@@ -5,69 +5,70 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from coda_inductor.lowering.cute import dsl, mainloop
-from coda_inductor.lowering.cute.context import Arguments, Context, Tile
+from coda_inductor.lowering.cute import dsl, mainloop, schedule
+from coda_inductor.lowering.cute.context import Arguments, Context
 from coda_inductor.lowering.cute.copies import Box, Copier
 from coda_inductor.lowering.cute.epilogue import Epilogue
-from coda_inductor.lowering.cute.tiling import WARP_ROWS, WARPS, Layout
+from coda_inductor.lowering.cute.schedule import Tile
+from coda_inductor.lowering.cute.tiling import WARP_ROWS, WARPS, Placement
 
 _THREADS = 3 * 128
 # Named barriers, each the first of a pair: one for each warpgroup.
 _MULTIPLY_TURN, _EPILOGUE_TURN, _WARPGROUP = 1, 3, 5
 
 
-def trace(layout: Layout, options: str) -> Any:
+def trace(placement: Placement, options: str) -> Any:
     """Compiles ``launch(sizes, buffers, stream)``, whose integers `Arguments.split` names."""
-    program = layout.program
+    program = placement.program
     boxes: dict[int, Box] = {}
 
     def body(sizes: list, buffers: list, atoms: list, coordinates: list) -> None:
         copiers = {i: Copier(box, *ends) for (i, box), *ends in zip(boxes.items(), atoms, coordinates, strict=True)}
-        _run(Context(layout, Arguments.split(program, sizes, buffers), copiers))
+        _run(Context(placement, Arguments.split(program, sizes, buffers), copiers))
 
-    body.__name__ = _name(layout)
+    body.__name__ = _name(placement)
     on_gpu = cute.kernel(preprocess=False)(body)
 
     @cute.jit(preprocess=False)
     def launch(sizes: list, buffers: list, stream: Any) -> None:
         arguments = Arguments.split(program, sizes, buffers)
         described = []
-        for i, (box, rows, columns) in _matrices(layout, arguments).items():
+        for i, (box, rows, columns) in _matrices(placement, arguments).items():
             boxes[i] = box
             described.append(box.describe(arguments.addresses[i], rows, columns, arguments.strides[i]))
-        down, across = arguments.clusters(layout)
-        clusters = dsl.smallest(down * across, arguments.multiprocessors // layout.cluster)
+        down, across = schedule.clusters(placement, arguments.rows, arguments.widths)
+        clusters = dsl.smallest(down * across, arguments.multiprocessors // placement.cluster)
         on_gpu(sizes, buffers, *map(list, zip(*described, strict=True))).launch(
-            grid=[clusters * layout.cluster, 1, 1],
+            grid=[clusters * placement.cluster, 1, 1],
             block=[_THREADS, 1, 1],
-            cluster=[layout.cluster, 1, 1],
-            smem=layout.shared_bytes,
+            cluster=[placement.cluster, 1, 1],
+            smem=placement.shared_bytes,
             stream=stream,
             min_blocks_per_mp=1,
             use_pdl=True,
         )
 
     sizes = [Int32(0)] * (3 + len(program.a) + len(program.parts))
-    buffers = [Int64(0)] * 2 * (len(program.operands) + sum(len(part.outputs) for part in program.parts) + 1)
+    buffers = [Int64(0)] * 2 * (len(program.operands) + sum(len(part.outputs) for part in program.parts))
     return cute.compile(launch, sizes, buffers, cute.runtime.make_fake_stream(), options=options)
 
 
-def _name(layout: Layout) -> str:
+def _name(placement: Placement) -> str:
     """For profiles: the tile, the schedule, and how many A and B operands, tile loads and outputs there are."""
-    program, schedule = layout.program, "pingpong" if layout.tiling.pingpong else "cooperative"
+    program, schedule = placement.program, "pingpong" if placement.tiling.pingpong else "cooperative"
     a, b, tiles = (sum(operand.role == role for operand in program.operands) for role in ("a", "b", "tile"))
     outputs = sum(len(part.outputs) for part in program.parts)
-    return f"coda_gemm_{layout.rows}x{layout.tiling.width}_{schedule}_{a}a_{b}b_{tiles}in_{outputs}out"
+    return f"coda_gemm_{placement.rows}x{placement.tiling.width}_{schedule}_{a}a_{b}b_{tiles}in_{outputs}out"
 
 
-def _matrices(layout: Layout, arguments: Arguments) -> dict[int, tuple[Box, Any, Any]]:
+def _matrices(placement: Placement, arguments: Arguments) -> dict[int, tuple[Box, Any, Any]]:
     """Each buffer that bulk copies move: its box, and its rows and columns as it lies in memory."""
-    program, step, streaming = layout.program, layout.tiling.step, bool(layout.tiling.streaming)
+    program, step, streaming = placement.program, placement.tiling.step, bool(placement.tiling.streaming)
     found = {}
 
     def multiplied(index: int, extent: Any, depth: Any) -> None:
         shape = (depth, extent) if program.operands[index].transposed else (extent, depth)
-        found[index] = (mainloop.operand_box(layout, index), *shape)
+        found[index] = (mainloop.operand_box(placement, index), *shape)
 
     for a, depth in zip(program.a, arguments.depths, strict=True):
         multiplied(a, arguments.rows, depth)
@@ -76,7 +77,7 @@ def _matrices(layout: Layout, arguments: Arguments) -> dict[int, tuple[Box, Any,
         for accumulator in part.b:
             for b, depth in zip(accumulator, arguments.depths, strict=True):
                 multiplied(b, width, depth)
-        for index in layout.loads(part):
+        for index in placement.loads(part):
             operand = program.operands[index]
             box = Box(WARP_ROWS, step, operand.dtype, "load")
             found[index] = (box, arguments.rows, width if index in program.whole_tiles(part) else operand.width)
@@ -107,19 +108,19 @@ def _run(context: Context) -> None:
 
 def _set_up(context: Context) -> None:
     """Makes the barriers, while the kernel before this one may still be running, and then waits for it."""
-    layout = context.layout
+    placement = context.placement
     with dsl.when(context.warpgroup == 0):
-        with dsl.when(context.thread < layout.stages):
+        with dsl.when(context.thread < placement.stages):
             cute.arch.mbarrier_init(dsl.barrier_at(context.full(context.thread)), 1)
-            readers = WARPS * layout.workers * layout.cluster
+            readers = WARPS * placement.workers * placement.cluster
             cute.arch.mbarrier_init(dsl.barrier_at(context.empty(context.thread)), readers)
-        with dsl.loop(context.thread, layout.step_barriers, 128) as index:
+        with dsl.loop(context.thread, placement.step_barriers, 128) as index:
             cute.arch.mbarrier_init(dsl.barrier_at(context.step_barrier(index)), 1)
         cute.arch.mbarrier_init_fence()
     with dsl.when((context.warpgroup == 2) & (context.warp == 0)):
         for copier in context.copiers.values():
             cute.nvgpu.cpasync.prefetch_descriptor(copier.atom)
-    if layout.cluster > 1:
+    if placement.cluster > 1:
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
     cute.arch.sync_threads()
@@ -139,8 +140,8 @@ def _take_turns(context: Context) -> None:
     with dsl.when(me == 1):
         hand_over(_MULTIPLY_TURN)
         hand_over(_EPILOGUE_TURN)
-    with dsl.loop(me, context.turns, 2) as turn:
-        tile = context.tile(turn)
+    with dsl.loop(me, context.schedule.turns, 2) as turn:
+        tile = context.schedule.tile(turn)
         _fetch_vectors(context, tile)
         multiplier = mainloop.Multiplier(context, turn)
         wait(_MULTIPLY_TURN)
@@ -157,29 +158,29 @@ def _take_turns(context: Context) -> None:
         _with_epilogue(context, tile, epilogue)
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         hand_over(_EPILOGUE_TURN)
-    with dsl.when((context.turns & 1) == me):  # Every turn that is handed over is taken, before anyone leaves.
+    with dsl.when((context.schedule.turns & 1) == me):  # Every turn that is handed over is taken, before anyone leaves.
         wait(_MULTIPLY_TURN)
         wait(_EPILOGUE_TURN)
 
 
 def _cooperate(context: Context) -> None:
     """Both warpgroups multiply halves of one tile, which shares B. The first tile loads wait behind the mainloop."""
-    with dsl.loop(0, context.turns) as turn:
-        tile = context.tile(turn)
+    with dsl.loop(0, context.schedule.turns) as turn:
+        tile = context.schedule.tile(turn)
         _fetch_vectors(context, tile)
         _with_epilogue(context, tile, Epilogue.fetch_tiles)
         multiplier = mainloop.Multiplier(context, turn)
         multiplier.issue()
         accumulator = multiplier.finish()
         cute.arch.cp_async_bulk_wait_group(0, read=True)
-        if context.layout.vector_bytes:
+        if context.placement.vector_bytes:
             cute.arch.cp_async_wait_group(0)
             _meet(context)
         _with_epilogue(context, tile, lambda part: part.run(accumulator))
 
 
 def _fetch_vectors(context: Context, tile: Tile) -> None:
-    if context.layout.vector_bytes:
+    if context.placement.vector_bytes:
         _meet(context)  # The last tile's vectors have been read.
         _with_epilogue(context, tile, Epilogue.fetch_vectors)
         cute.arch.cp_async_commit_group()
@@ -190,4 +191,4 @@ def _meet(context: Context) -> None:
 
 
 def _with_epilogue(context: Context, tile: Tile, body: Callable[[Epilogue], None]) -> None:
-    context.in_part(tile, lambda part, index: body(Epilogue(context, tile, part, index)))
+    context.schedule.in_part(tile, lambda part, index: body(Epilogue(context, tile, part, index)))

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 import tvm_ffi
 
-from coda_inductor import files
+from coda_inductor import files, fingerprint
 
 _OLDEST_DRIVER = 12090
 """As `_driver` counts: 575.51 is the first release for CUDA 12.9."""
@@ -56,13 +56,10 @@ def _imported() -> Library:
 def _installation() -> tuple[object, ...]:
     """Installing or removing any package changes the time of the folder that holds PyTorch."""
     spec = importlib.util.find_spec("cutlass")
-    paths = [os.path.dirname(torch.__path__[0]), tvm_ffi.__file__, *map(str, Path(__file__).parent.glob("*.py"))]
-    for root in (spec and spec.submodule_search_locations) or ():
-        for folder, _, names in os.walk(root):
-            paths += [os.path.join(folder, name) for name in names if not name.endswith(".pyc")]
-    stamps = sorted((path, (found := os.stat(path)).st_size, found.st_mtime_ns) for path in paths)
+    folders = (spec and spec.submodule_search_locations) or ()
+    stamps = fingerprint.stamps(Path(__file__).parent, *map(Path, (tvm_ffi.__file__, *folders)))
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
-    return spec and spec.origin, stamps, settings, _driver()
+    return spec and spec.origin, stamps, Path(torch.__path__[0]).parent.stat().st_mtime_ns, settings, _driver()
 
 
 def _release(driver: int) -> str:

@@ -6,19 +6,22 @@ from cutlass import Float32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from coda_inductor.epilogue.program import Part
-from coda_inductor.lowering.cute import dsl, pace
-from coda_inductor.lowering.cute.context import Context, divide
+from coda_inductor.lowering.cute import dsl
+from coda_inductor.lowering.cute.context import Context
 from coda_inductor.lowering.cute.copies import Box
-from coda_inductor.lowering.cute.tiling import K_BYTES, MMA_ROWS, TILE_K, WARP_ROWS, Layout
+from coda_inductor.lowering.cute.dsl import divide
+from coda_inductor.lowering.cute.tiling import K_BYTES, MMA_ROWS, TILE_K, WARP_ROWS, Placement
 
 _MMA_K = 16
 
 
-def operand_box(layout: Layout, index: int) -> Box:
+def operand_box(placement: Placement, index: int) -> Box:
     """What one copy brings of an A or B operand. Two multiprocessors that share a tile each fetch half, for both."""
-    operand = layout.program.operands[index]
+    operand = placement.program.operands[index]
     is_a = operand.role == "a"
-    extent, sharers = (layout.rows, layout.tiling.cluster_n) if is_a else (layout.columns, layout.tiling.cluster_m)
+    extent, sharers = (
+        (placement.rows, placement.tiling.cluster_n) if is_a else (placement.columns, placement.tiling.cluster_m)
+    )
     direction = "multicast" if sharers > 1 else "load"
     if operand.transposed:
         return Box(TILE_K // sharers, 32 if extent % 64 else 64, operand.dtype, direction)
@@ -27,11 +30,10 @@ def operand_box(layout: Layout, index: int) -> Box:
 
 def produce(context: Context) -> None:
     """Loads every stage of every tile of this multiprocessor, in the order that the warpgroups take them."""
-    layout, program = context.layout, context.program
+    placement, program = context.placement, context.program
     per_tile = sum(context.k_tiles)
-    pace.start(context)
-    with dsl.loop(0, context.turns) as turn:
-        tile = context.tile(turn)
+    with dsl.loop(0, context.schedule.turns) as turn:
+        tile = context.schedule.tile(turn)
 
         def load_part(part: int, index: Any) -> None:
             done = turn * per_tile
@@ -39,23 +41,24 @@ def produce(context: Context) -> None:
                 with dsl.loop(0, k_tiles) as k:
                     stage = _acquire(context, done + k)
                     with cute.arch.elect_one():
-                        cute.arch.mbarrier_arrive_and_expect_tx(dsl.barrier_at(context.full(stage)), layout.stage_bytes)
-                    _load(context, a, stage, stage * (layout.rows * K_BYTES), tile.m, layout.rows, k)
+                        cute.arch.mbarrier_arrive_and_expect_tx(
+                            dsl.barrier_at(context.full(stage)), placement.stage_bytes
+                        )
+                    _load(context, a, stage, stage * (placement.rows * K_BYTES), tile.m, placement.rows, k)
                     for j, b in enumerate(program.parts[part].b):
-                        offset = layout.b_ring + (stage * context.tiling.width + j * layout.columns) * K_BYTES
-                        _load(context, b[term], stage, offset, index, layout.columns, k)
+                        offset = placement.b_ring + (stage * context.tiling.width + j * placement.columns) * K_BYTES
+                        _load(context, b[term], stage, offset, index, placement.columns, k)
                     _prefetch(context, program.parts[part], tile.m, index, (turn + 1) * per_tile - 1 - (done + k))
-                    pace.keep(context, turn, done + k)
                 done += k_tiles
 
-        context.in_part(tile, load_part)
-    if layout.cluster > 1:  # The neighbour releases stages in our shared memory, which must outlive that.
-        with dsl.loop(0, layout.stages) as k:
-            _acquire(context, context.turns * per_tile + k)
+        context.schedule.in_part(tile, load_part)
+    if placement.cluster > 1:  # The neighbour releases stages in our shared memory, which must outlive that.
+        with dsl.loop(0, placement.stages) as k:
+            _acquire(context, context.schedule.turns * per_tile + k)
 
 
 def _acquire(context: Context, count: Any) -> Any:
-    lap, stage = divide(count, context.layout.stages)
+    lap, stage = divide(count, context.placement.stages)
     cute.arch.mbarrier_wait(dsl.barrier_at(context.empty(stage)), (lap & 1) ^ 1)
     return stage
 
@@ -65,20 +68,20 @@ def _prefetch(context: Context, part: Part, m: Any, index: Any, left: Any) -> No
 
     An epilogue has few loads under way, so it would wait for memory again and again. The L2 cache answers sooner.
     """
-    layout, tiling = context.layout, context.tiling
+    placement, tiling = context.placement, context.tiling
     tiles = context.program.whole_tiles(part)
     if not (tiling.prefetch and tiles):
         return
     band, between = divide(left, tiling.prefetch)
-    with dsl.when((band < layout.rows // WARP_ROWS) & (between == 0)):
-        for start in range(0, layout.columns, tiling.step):
+    with dsl.when((band < placement.rows // WARP_ROWS) & (between == 0)):
+        for start in range(0, placement.columns, tiling.step):
             for i in tiles:
-                context.copiers[i].prefetch(m * layout.rows + band * WARP_ROWS, index * layout.columns + start)
+                context.copiers[i].prefetch(m * placement.rows + band * WARP_ROWS, index * placement.columns + start)
 
 
 def _load(context: Context, operand: int, stage: Any, offset: Any, index: Any, extent: int, k: Any) -> None:
     copier = context.copiers[operand]
-    share = context.rank * copier.box.rows if copier.box.direction == "multicast" else 0
+    share = context.schedule.rank * copier.box.rows if copier.box.direction == "multicast" else 0
     address = context.shared + offset + share * copier.box.row_bytes
     if not context.program.operands[operand].transposed:
         copier.load(address, index * extent + share, k * TILE_K, context.full(stage))
@@ -125,11 +128,11 @@ class Multiplier:
         return mma
 
     def _multiply(self, count: Any, first: bool) -> None:
-        context, layout, tiling = self.context, self.context.layout, self.context.tiling
-        lap, stage = divide(count, layout.stages)
+        context, placement, tiling = self.context, self.context.placement, self.context.tiling
+        lap, stage = divide(count, placement.stages)
         own_rows = 0 if tiling.pingpong else context.warpgroup * tiling.rows
-        a = self._staged(self._a, (stage * layout.rows + own_rows) * K_BYTES, tiling.rows)
-        b = self._staged(self._b, layout.b_ring + stage * (tiling.width * K_BYTES), tiling.width)
+        a = self._staged(self._a, (stage * placement.rows + own_rows) * K_BYTES, tiling.rows)
+        b = self._staged(self._b, placement.b_ring + stage * (tiling.width * K_BYTES), tiling.width)
         mma = self._mma(True)
         a, b = (
             mma.make_fragment_A(mma.get_slice(0).partition_A(a)),
@@ -155,6 +158,6 @@ class Multiplier:
     def _release(self, count: Any) -> None:
         """Tells each producer that writes to a stage that this warp has read it."""
         context = self.context
-        barrier = dsl.barrier_at(context.empty(divide(count, context.layout.stages)[1]))
-        with dsl.when(context.lane < context.layout.cluster):
-            cute.arch.mbarrier_arrive(barrier, context.lane if context.layout.cluster > 1 else None)
+        barrier = dsl.barrier_at(context.empty(divide(count, context.placement.stages)[1]))
+        with dsl.when(context.lane < context.placement.cluster):
+            cute.arch.mbarrier_arrive(barrier, context.lane if context.placement.cluster > 1 else None)

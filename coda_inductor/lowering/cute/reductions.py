@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Int64
 
 from coda_inductor.lowering.cute import dsl
-from coda_inductor.lowering.cute.maps import LOG2_E, absolute, exp2, largest, log2
+from coda_inductor.lowering.cute.primitives import LOG2_E, absolute, exp2, largest, log2
 from coda_inductor.lowering.cute.values import across_row
 
 

@@ -48,7 +48,7 @@ class Tiling(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Placement:
     """Offsets are in bytes from the start of shared memory."""
 
     program: Program

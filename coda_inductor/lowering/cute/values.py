@@ -14,7 +14,7 @@ from cutlass import Float32
 
 from coda_inductor.epilogue.program import Pairing, Part
 from coda_inductor.lowering.cute import dsl
-from coda_inductor.lowering.cute.maps import MAPS
+from coda_inductor.lowering.cute.primitives import MAPS
 
 Loader = Callable[[str, Any, int, int], dict[tuple[int, int], Any]]
 """From a leaf's name and attribute, a row and a column, to the values at those and at any other rows and columns."""
@@ -39,9 +39,8 @@ class Values:
         self._by_column: list[bool] = []
         for name, args, _ in part.ops:
             self._by_row.append(name in ("accumulator", "tile", "row") or any(self._by_row[i] for i in args))
-            self._by_column.append(
-                name in ("accumulator", "tile", "column", "index") or any(self._by_column[i] for i in args)
-            )
+            along = name in ("accumulator", "tile", "column", "index")
+            self._by_column.append(along or any(self._by_column[i] for i in args))
 
     def at(self, op: int, r: int, c: int) -> Any:
         r, c = r * self._by_row[op], c * self._by_column[op]

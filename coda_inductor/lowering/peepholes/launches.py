@@ -1,7 +1,5 @@
 """Reads and edits the calls of ``coda::launch`` in an ATen graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +10,7 @@ from torch.fx.node import map_arg
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering import op  # noqa: F401 (registers the ops)
 from coda_inductor.lowering.plan import FEW_ROWS, Plan
-from coda_inductor.torch_private import inductor_setting
+from coda_inductor.torch_private import inductor_setting, value
 
 LAUNCH = torch.ops.coda.launch.default
 
@@ -48,10 +46,6 @@ def unlist_lone_results(graph: Graph) -> int:
             old.replace_all_uses_with(result)
             graph.erase_node(old)
     return len(lone)
-
-
-def value(node: Any) -> Any:
-    return node.meta.get("val") if isinstance(node, Node) else node
 
 
 def insert(graph: Graph, target: Callable[..., Any], *args: Any, example: Any, **kwargs: Any) -> Node:

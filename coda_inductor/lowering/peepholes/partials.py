@@ -3,8 +3,6 @@
 Each tile then sums the same few numbers again, which costs less than a launch.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 
@@ -12,7 +10,8 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_inductor.epilogue.program import Op, Operand, Part
-from coda_inductor.lowering.peepholes.launches import LAUNCH, Call, pin_strides, short_calls, value
+from coda_inductor.lowering.peepholes.launches import LAUNCH, Call, pin_strides, short_calls
+from coda_inductor.torch_private import value
 
 _aten = torch.ops.aten
 _MAPS = {

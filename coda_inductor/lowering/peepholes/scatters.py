@@ -11,7 +11,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from coda_inductor import torch_private as private
-from coda_inductor.lowering.peepholes.launches import insert, value
+from coda_inductor.lowering.peepholes.launches import insert
+from coda_inductor.torch_private import value
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _CONVERT = prims.convert_element_type.default

@@ -4,8 +4,6 @@ That is how a decoding step extends its keys and values. The buffer is an argume
 ``[M, groups, slots, width]`` or ``[M, slots, groups, width]``.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any, NamedTuple
 
@@ -13,8 +11,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from coda_inductor.lowering.peepholes.launches import Call, insert, pin_strides, short_calls, value
+from coda_inductor.lowering.peepholes.launches import Call, insert, pin_strides, short_calls
 from coda_inductor.lowering.triton.tiling import Tiling
+from coda_inductor.torch_private import value
 
 _aten = torch.ops.aten
 _VIEWS = (_aten.view.default, _aten.reshape.default, _aten.permute.default, _aten.unsqueeze.default)

@@ -1,13 +1,14 @@
-"""Writes a program as the source of a Triton kernel: the walk over tiles, and the mainloop."""
+"""Writes a program as the source of a Triton kernel: for each tile, the mainloop and then the epilogue."""
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from coda_inductor.epilogue.program import Part, Program
 from coda_inductor.lowering.triton import device
 from coda_inductor.lowering.triton.epilogue import Epilogue
+from coda_inductor.lowering.triton.schedule import indented, walk
 from coda_inductor.lowering.triton.signature import Buffer, Signature
 from coda_inductor.lowering.triton.tiling import Tiling
 
@@ -20,7 +21,7 @@ class Source(NamedTuple):
 def write(program: Program, tiling: Tiling) -> Source:
     """A module with one kernel. Its grid has one axis: a block for each tile, or any number if it is persistent."""
     signature = Signature(program)
-    body = "\n".join(_indented(_Writer(program, tiling, signature).lines()))
+    body = "\n".join(indented(_Writer(program, tiling, signature).lines()))
     digest = hashlib.sha256(body.encode()).hexdigest()[:8]
     name = f"coda_{'gemm' if program.a else 'pass'}_{'_'.join(str(part.width) for part in program.parts)}_{digest}"
     called = sorted(set(re.findall(r"(?<![\w.])(\w+)\(", body)) & set(vars(device)))
@@ -44,33 +45,14 @@ class _Writer:
         self.program, self.tiling, self.signature = program, tiling, signature
 
     def lines(self) -> Iterator[str]:
-        yield f"row_tiles = (M + {self.tiling.rows - 1}) // {self.tiling.rows}"
-        if self.tiling.splits > 1:
-            yield f"place, share = tl.program_id(0) // {self.tiling.splits}, tl.program_id(0) % {self.tiling.splits}"
-        yield "first = place" if self.tiling.splits > 1 else "first = tl.program_id(0)"
         outputs = iter(self.signature.outputs)
-        for i, part in enumerate(self.program.parts):
-            tiles = f"row_tiles * {self.tiling.column_tiles(part)}"
-            body = list(self._tile(part, [next(outputs) for _ in part.outputs]))
-            if self.tiling.persistent:
-                yield f"for tile in tl.range(first, {tiles}, tl.num_programs(0), flatten=True):"
-                yield from _indented(body)
-                following = f"(first + tl.num_programs(0) - {tiles} % tl.num_programs(0)) % tl.num_programs(0)"
-            else:
-                yield f"if (first >= 0) & (first < {tiles}):"
-                yield from _indented(["tile = first", *body])
-                following = f"first - {tiles}"
-            if i + 1 < len(self.program.parts):
-                yield f"first = {following}"
+        return walk(self.program, self.tiling, lambda part: self._tile(part, [next(outputs) for _ in part.outputs]))
 
     def _tile(self, part: Part, outputs: list[Buffer]) -> Iterator[str]:
-        tiling, across = self.tiling, self.tiling.column_tiles(part)
-        epilogue = Epilogue(part, tiling, self.signature, outputs)
+        tiling, epilogue = self.tiling, Epilogue(part, self.tiling, self.signature, outputs)
         if not self.program.a:
-            yield f"tile_m, tile_n = tile // {across}, tile % {across}"
             yield from epilogue.lines()
             return
-        yield f"tile_m, tile_n = locate(tile, row_tiles, {across})"
         if tiling.overlap:
             yield "take_turn()"
         yield from epilogue.eager_loads()
@@ -88,10 +70,10 @@ class _Writer:
         live = f"M - tile_m * {tiling.rows}"
         yield from (f"hand_in({start}, share, acc{j}, {live})" for j, start in enumerate(starts))
         yield f"if is_last(arrivals + place, {tiling.splits}):"
-        yield from _indented(
+        yield from indented(
             f"acc{j} = collect({start}, {tiling.splits}, acc{j}, {live})" for j, start in enumerate(starts)
         )
-        yield from _indented(epilogue.lines())
+        yield from indented(epilogue.lines())
 
     @property
     def _share_size(self) -> int:
@@ -106,7 +88,7 @@ class _Writer:
         depth = self.tiling.depth
         if self.tiling.tma:  # a descriptor fills what lies past an edge with zeros
             yield f"for k in range({-(-left.width // depth)}):"
-            yield from _indented(self._step(left, [self._copy(buffer) for buffer in (left, *rights)]))
+            yield from indented(self._step(left, [self._copy(buffer) for buffer in (left, *rights)]))
             return
         buffers = (left, *rights)
         for buffer in buffers:
@@ -117,7 +99,7 @@ class _Writer:
         if steps:
             bounds = steps if splits == 1 else f"share * {share}, tl.minimum((share + 1) * {share}, {steps})"
             yield f"for k in range({bounds}):"
-            yield from _indented(self._step(left, [self._load(part, buffer, "k", "") for buffer in buffers]))
+            yield from indented(self._step(left, [self._load(part, buffer, "k", "") for buffer in buffers]))
         if rest:
             end = str(rest) if splits == 1 else f"(share == {splits - 1}) * {rest}"
             yield from self._step(left, [self._load(part, buffer, str(steps), end) for buffer in buffers])
@@ -154,7 +136,3 @@ class _Writer:
             masks.append(f"({name}_outer < {part.width})")
         advance = f"{step} * {self.tiling.depth}" + f" * {name}_stride" * buffer.transposed
         return f"tl.load({name}_start + {advance}" + (f", {' & '.join(masks)}, 0.0)" if masks else ")")
-
-
-def _indented(lines: Iterable[str]) -> Iterator[str]:
-    return (f"    {line}" for line in lines)

@@ -3,8 +3,6 @@
 After those come each slotted output's position, length and strides, and the scratch memory of a split along K.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from coda_inductor.epilogue.program import ITEMSIZE, Program

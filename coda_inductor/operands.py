@@ -1,0 +1,106 @@
+"""How a model stores its layers. A field holds a node while a graph is matched, and its value while a region runs."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from coda_inductor.tree import record
+
+Held = Any
+"""A tensor or its node, or None where the model has none."""
+Number = Any
+"""A float. Under ``dynamic=True`` it can be a symbolic one, or its node."""
+
+
+@record
+class Adapter(NamedTuple):
+    """``scale * low @ weight.T``, added to a linear layer's result. Once prepared, `low` or `down` has the scale."""
+
+    low: Held
+    weight: Held
+    scale: Number = 1.0
+    down: Held = None
+    """For ``low = input @ down.T``. None if that layer has a bias, a scale or another layout."""
+
+
+@record
+class Linear(NamedTuple):
+    """``input @ weight[features].T + bias[features]``, and its adapters.
+
+    Once prepared, `weight` is an ``[out, in]`` view of this layer's features in `dtype`, and the adapters are one.
+    """
+
+    weight: Held
+    """``[out, in]``, or ``[in, out]`` if `transposed`."""
+    bias: Held
+    adapters: tuple[Adapter, ...]
+    dtype: torch.dtype
+    """What the GEMM runs in. Under autocast the input and the weight may have another dtype."""
+    transposed: bool = False
+    features: tuple[int, int] | None = None
+    """Start and stop, where one stored weight holds several layers. The layers of one weight then cover all of it."""
+
+    @property
+    def width(self) -> int:
+        """Of its result, once prepared."""
+        return self.weight.shape[0]
+
+    def in_region(self, *, behind_norm: bool) -> Linear:
+        """An adapter's first layer is inside the region if it reads the region's norm. Else its result comes in."""
+        unread = {"low": None} if behind_norm else {"down": None}
+        return self._replace(adapters=tuple(adapter._replace(**unread) for adapter in self.adapters))
+
+
+@record
+class Norm(NamedTuple):
+    """``x * rsqrt(mean(x^2) + eps) * (gain_offset + gain) + shift``. Once prepared, `gain` includes its offset."""
+
+    centred: bool
+    """A layernorm first subtracts the mean from x, and an rmsnorm does not."""
+    gain: Held
+    shift: Held
+    eps: Number
+    gain_offset: float = 0.0
+
+
+@record
+class Factor(NamedTuple):
+    """For each rotated column j of a head, the factor ``signs[j] * table[..., columns[j]]``. It needs no gradient."""
+
+    table: Held
+    columns: tuple[int, ...]
+    """Into the last axis; for a complex table, into that of ``view_as_real(table).flatten(-2)``."""
+    signs: tuple[int, ...]
+    row_axes: tuple[int | None, ...]
+    """For each of the linear layer's row axes, the table's axis that runs along it, or None where it is broadcast.
+    The table's other axes, but the last, have size one."""
+
+
+@record
+class LossTerm(NamedTuple):
+    """One number for each row of scores, or their mean or sum. A label must be in the vocabulary, unless ignored."""
+
+    name: str
+    """``cross_entropy`` (of class indices, with no weights), ``logsumexp``, ``picked`` or ``log_probability``."""
+    ignore_index: Number = -100
+    reduction: str = "none"
+    label_smoothing: Number = 0.0
+
+
+def precise(tensor: Tensor) -> Tensor:
+    """`tensor` in the dtype of an epilogue's values."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def is_constant(number: Number, value: float) -> bool:
+    return isinstance(number, int | float) and number == value
+
+
+def total(values: Sequence[Any]) -> Any:
+    return functools.reduce(operator.add, values) if values else None

@@ -1,0 +1,1 @@
+"""Linear layers and norms, from which every other pattern starts."""

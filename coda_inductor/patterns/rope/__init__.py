@@ -1,0 +1,1 @@
+"""Rotary position embeddings, known by their result and not by their spelling."""

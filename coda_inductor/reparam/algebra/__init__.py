@@ -1,0 +1,1 @@
+"""The identities that regions are made of."""

@@ -1,0 +1,76 @@
+"""Losses and log-probabilities, rebuilt in plain PyTorch from one or two numbers for each row."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from coda_inductor.operands import LossTerm, is_constant
+from coda_inductor.reparam.runtime.layout import Layout
+from coda_inductor.tree import record
+
+
+class Statistics(NamedTuple):
+    """Of each row of scores. None where no term needs it."""
+
+    logsumexp: Any
+    picked: Any
+    total: Any
+
+
+def _value(term: LossTerm, rows: Statistics, labels: Any, vocabulary: int) -> Tensor:
+    if term.name == "log_probability":
+        return rows.picked - rows.logsumexp
+    if term.name != "cross_entropy":
+        return getattr(rows, term.name)
+    losses = rows.logsumexp - rows.picked
+    if not is_constant(term.label_smoothing, 0):
+        losses = losses + (rows.picked - rows.total / vocabulary) * term.label_smoothing
+    counted = labels != term.ignore_index
+    losses = torch.where(counted, losses, 0.0)
+    if term.reduction == "none":
+        return losses
+    return losses.sum() if term.reduction == "sum" else losses.sum() / counted.sum()
+
+
+@record
+class LossTerms(NamedTuple):
+    terms: tuple[LossTerm, ...]
+    layouts: tuple[Layout, ...]
+    selection: tuple[tuple[int, int | None, int | None], ...]
+    """Axis, start and stop of each slice that picks the rows which are read."""
+
+    @property
+    def need_logsumexp(self) -> bool:
+        return any(term.name != "picked" for term in self.terms)
+
+    @property
+    def need_total(self) -> bool:
+        return any(not is_constant(term.label_smoothing, 0) for term in self.terms)
+
+    def spread(self, labels: Tensor, shape: Sequence[int]) -> Tensor:
+        """A label for every row: zero where the row is not selected, or where every term ignores it."""
+        pickers = [term for term in self.terms if term.name != "logsumexp"]
+        if pickers and all(term.name == "cross_entropy" for term in pickers):
+            ignored = functools.reduce(torch.logical_and, (labels == term.ignore_index for term in pickers))
+            labels = torch.where(ignored, 0, labels)
+        if not self.selection:
+            return labels.reshape(-1)
+        spread = labels.new_zeros(shape)
+        selected = self._select(spread)
+        selected.copy_(labels.reshape(selected.shape))
+        return spread.reshape(-1)
+
+    def read(self, rows: Statistics, labels: Tensor | None, shape: Sequence[int], vocabulary: int) -> list[Tensor]:
+        if self.selection:
+            rows = Statistics(*(None if row is None else self._select(row.view(shape)).reshape(-1) for row in rows))
+        labels = None if labels is None else labels.reshape(-1)
+        pairs = zip(self.terms, self.layouts, strict=True)
+        return [layout.restore(_value(term, rows, labels, vocabulary)) for term, layout in pairs]
+
+    def _select(self, rows: Tensor) -> Tensor:
+        for axis, start, stop in self.selection:
+            rows = rows[(*[slice(None)] * axis, slice(start, stop))]
+        return rows

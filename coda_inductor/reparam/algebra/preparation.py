@@ -1,0 +1,37 @@
+"""Turns a region's operands, as the model stores them, into what a kernel reads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coda_inductor import tree
+from coda_inductor.operands import Linear, Norm, precise
+from coda_inductor.reparam.algebra.norm import Input
+
+
+class Preparation:
+    """Views and casts, which autograd differentiates. Equal operands stay one tensor, so their gradients meet."""
+
+    def __init__(self, region: Any) -> None:
+        self.linears: list[Linear] = tree.find(region, Linear)
+        self._done: dict[tuple[Any, ...], Any] = {}
+
+    def once(self, make: Callable[[], Any], *key: Any) -> Any:
+        if key not in self._done:
+            self._done[key] = make()
+        return self._done[key]
+
+    def rows(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self.once(lambda: x.to(dtype or x.dtype).reshape(-1, x.shape[-1]).contiguous(), id(x), dtype or x.dtype)
+
+    def input(self, input: Input, dtype: torch.dtype) -> Input:
+        if input.norm is None:
+            return Input(self.rows(input.x, dtype))
+        return Input(self.rows(input.x), self.norm(input.norm), input.state)
+
+    def norm(self, norm: Norm) -> Norm:
+        if norm.gain is None or not norm.gain_offset:
+            return norm
+        return norm._replace(gain=precise(norm.gain) + norm.gain_offset, gain_offset=0.0)

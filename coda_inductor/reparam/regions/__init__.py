@@ -1,0 +1,1 @@
+"""What runs in place of a match, forward and backward."""

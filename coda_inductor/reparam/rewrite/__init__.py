@@ -1,0 +1,1 @@
+"""Which matches become regions, and the edit of the graph."""

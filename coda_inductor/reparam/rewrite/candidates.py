@@ -1,0 +1,163 @@
+"""Describes matches as regions. Where a region will hold a tensor or a number, its description has the node."""
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from coda_inductor import torch_private as private
+from coda_inductor import tree
+from coda_inductor.findings import Refusal, Site
+from coda_inductor.graph.barriers import Cover
+from coda_inductor.graph.codes import SIZE
+from coda_inductor.graph.nodes import example, storages
+from coda_inductor.operands import Linear, Norm
+from coda_inductor.patterns import matches
+from coda_inductor.reparam import codes
+from coda_inductor.reparam.algebra.branches import Branch, Extra, Map, Plain
+from coda_inductor.reparam.algebra.join import Join
+from coda_inductor.reparam.algebra.losses import LossTerms
+from coda_inductor.reparam.algebra.norm import Input, Next
+from coda_inductor.reparam.algebra.rope import Rope, Table
+from coda_inductor.reparam.regions.head import LossHead
+from coda_inductor.reparam.regions.mlp import Mlp
+from coda_inductor.reparam.regions.projection import Projection
+from coda_inductor.reparam.regions.protocol import Region
+from coda_inductor.reparam.regions.residual import Residual
+from coda_inductor.reparam.runtime.layout import Layout, inverse
+
+_WIDE = 4
+"""Results this many times as wide as the input cost more to read again than a pass after the backward's GEMM does."""
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """One call that stands for some matches."""
+
+    region: Region
+    outputs: tuple[Node, ...]
+    sites: list[Site]
+    cover: Cover
+    detached: bool = False
+    """Whether the first result gets its gradient outside the graph."""
+
+
+def of_residual(match: matches.Residual, following: matches.Projection | None) -> Candidate:
+    """`following` is the projection whose norm will take its state from it."""
+    region = Residual(Input(match.layer.input), match.layer.linear, _join(match, following), layout(match.output))
+    region = tree.replace(region, Linear, lambda linear: linear.in_region(behind_norm=False))
+    return Candidate(region, (match.output,), match.sites, match.cover)
+
+
+def of_projection(
+    match: matches.Projection,
+    residual: matches.Residual | None,
+    following: matches.Projection | None,
+    *,
+    hand_on: bool,
+    returned: Container[Any],
+) -> Candidate:
+    """`residual` is the sum that the match's tail goes into. `returned` holds the storages that leave the graph."""
+    layers = [layer for branch in match.branches for layer in branch.layers]
+    if match.norm and layers[0].dtype == torch.float16:
+        raise Refusal(codes.HEADROOM, "the GEMM after the norm is in float16")
+    x = match.norm.input if match.norm else min(layer.input for layer in layers)
+    input = Input(x, _norm(match.norm))
+    passed = layout(x) if hand_on else None
+    found = match.sites
+    region: Region
+    match match.branches:
+        case [matches.Loss() as loss]:
+            outputs = (loss.logits, *loss.terms)
+            region = _head(input, loss)
+        case [matches.Map(tail=matches.Layer() as tail) as branch]:
+            outputs = (residual.output if residual else tail.output,)
+            found += residual.sites if residual else []
+            join = _join(residual, following) if residual else None
+            region = Mlp(input, _map(branch), tail.linear, join, layout(outputs[0]), passed)
+        case _:
+            branches, results = zip(*map(_branch, match.branches), strict=True)
+            outputs, layouts = zip(*(item for own in results for item in own.items()), strict=True)
+            region = Projection(input, branches, layouts, passed, _is_late(x, results, branches, returned))
+    region = tree.replace(region, Linear, lambda linear: linear.in_region(behind_norm=match.norm is not None))
+    return Candidate(region, outputs, found, match.cover | residual.cover if residual else match.cover)
+
+
+def _is_late(x: Node, results: Sequence[Iterable[Node]], branches: Sequence[Branch], returned: Container[Any]) -> bool:
+    """Eager's backward does not read a linear layer's result, so a caller may overwrite one that it is given."""
+    read = [output for own, branch in zip(results, branches, strict=True) if not branch.reads_z for output in own]
+    if any(example(output).untyped_storage() in returned for output in read):
+        return True
+    width = sum(_hint(example(output).shape[-1]) for own in results for output in own)
+    return all(isinstance(branch.step, Plain) for branch in branches) and width > _WIDE * _hint(example(x).shape[-1])
+
+
+def layout(node: Node, axes: tuple[int, ...] | None = None, *, gaps: bool = False) -> Layout:
+    """The layout of `node`'s value, which is a view's permutation by `axes`. A view with `gaps` must be copied."""
+    value = example(node)
+    natural = tuple(range(value.dim())) if axes is None else inverse(axes)
+    order = tuple(sorted(natural, key=lambda axis: -_hint(value.stride(axis))))
+    matters = [axis for axis in natural if not (isinstance(value.shape[axis], int) and value.shape[axis] == 1)]
+    same = not all(map(_hint, value.shape)) or [axis for axis in order if axis in matters] == matters
+    return Layout(tuple(value.shape[axis] for axis in natural), value.dtype, axes, None if same and not gaps else order)
+
+
+def _hint(size: Any) -> int:
+    if (hint := private.number_hint(size)) is None:
+        raise Refusal(SIZE, f"the size {size} depends on a tensor's values")
+    return hint
+
+
+def _norm(match: matches.NormLayer | None) -> Norm | None:
+    return match.operands if match else None
+
+
+def _join(match: matches.Residual, following: matches.Projection | None) -> Join:
+    join = Join(match.residual, match.scale, example(match.output).dtype, _norm(match.norm))
+    if following is None or following.norm is None:
+        return join
+    norm, dtype = following.norm.operands._replace(shift=None), following.branches[0].layers[0].dtype
+    # A variance from fp32 sums is exact enough beside a 16-bit GEMM, but not beside one that is in fp32 itself.
+    # Behind a norm no part of the mean is known beforehand, and Inductor's pass can take the statistics itself.
+    if norm.centred and (match.layer.dtype == torch.float32 or match.norm):
+        return join
+    return join._replace(next=Next(norm, dtype))
+
+
+def _branch(match: matches.Branch) -> tuple[Branch, dict[Node, Layout]]:
+    """The branch, and its results in order."""
+    match match:
+        case matches.Plain(layer):
+            return Branch(Plain((layer.linear,))), {layer.output: layout(layer.output)}
+        case matches.Map(output=output):
+            return Branch(_map(match)), {output: layout(output)}
+        case matches.Rope():
+            return _rope(match)
+    raise AssertionError("a loss is the only branch of its projection")
+
+
+def _map(match: matches.Map) -> Map:
+    extras = tuple(Extra(*operand) for operand in match.operands)
+    return Map(tuple(layer.linear for layer in match.layers), match.formula, extras)
+
+
+def _rope(match: matches.Rope) -> tuple[Branch, dict[Node, Layout]]:
+    results = {}
+    for result in match.results:
+        is_view = storages([result.node]) == storages([match.layer.output])
+        held = layout(result.node, result.axes, gaps=len(match.results) > 1 and not is_view)
+        results[result.node] = held if result.strides_matter else held._replace(order=None)
+    rows, size = held.shape[:-2], match.pairing.period
+    own, cross = Table(match.own, rows, size, 1.0), Table(match.cross, rows, size, 0.0)
+    head_norm, rotating = _norm(match.head_norm), tuple(one.rotated for one in match.results)
+    rope = Rope((match.layer.linear,), match.pairing, own, cross, head_norm, rotating)
+    turns = (len(rotating), match.pairing.period) if len(rotating) > 1 else None
+    return Branch(rope, _norm(match.wide_norm), turns), results
+
+
+def _head(input: Input, match: matches.Loss) -> LossHead:
+    formulas = match.logits_formula, match.scores_formula
+    reading = LossTerms(tuple(match.terms.values()), tuple(map(layout, match.terms)), match.selection)
+    return LossHead(input, match.layer.linear, *formulas, match.labels, reading, layout(match.logits))

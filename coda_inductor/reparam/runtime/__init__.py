@@ -1,0 +1,1 @@
+"""How a region reaches autograd and the kernels."""

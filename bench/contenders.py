@@ -16,7 +16,8 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from bench.workloads import Workload
-from coda_inductor.findings import KINDS
+from coda_inductor.attention.kernels import choice, flash4
+from coda_inductor.findings import ATTENTION_KINDS, KINDS
 from coda_inductor.lowering import op
 from coda_inductor.lowering.plan import FEW_ROWS
 from coda_inductor.measure import Step
@@ -33,6 +34,10 @@ class Contender:
     liger: bool = False
     kernels: str = "auto"
     disabled: tuple[str, ...] = ()
+    spelled: bool = False
+    """The model spells its attention out, whatever the workload says."""
+    flash: bool = True
+    """FlashAttention-4 is used if it is installed."""
 
     def unsuited(self, workload: Workload, device: torch.device) -> str | None:
         if self.unmasked and not workload.is_causal:
@@ -50,7 +55,9 @@ class Contender:
             AttentionInterface.register(_UNMASKED, sdpa_attention_forward)
             base.set_attn_implementation(_UNMASKED)
             assert base.config._attn_implementation == _UNMASKED
-        patches = _apply_liger(base) if self.liger else nullcontext
+        if self.spelled:
+            base.set_attn_implementation("eager")
+        patches = _apply_liger(base) if self.liger else nullcontext if self.flash else _without_flash
         if self.backend:
             options: dict[str, Any] | None = None
             if self.backend == "coda":
@@ -69,11 +76,13 @@ class Contender:
         graphs = json.loads((dump / "report.json").read_text())["graphs"]
         fused = Counter(site["kind"] for graph in graphs for site in graph["fused"])
         declined = Counter((site["kind"], site["code"]) for graph in graphs for site in graph["declined"])
+        providers = sorted({site["provider"] for graph in graphs for site in graph["fused"] if "provider" in site})
         kernels = {site["kernel"] for graph in graphs for site in graph["fused"]} - {"torch"}
         problems = [f"{kind} is disabled but fused" for kind in self.disabled if fused[kind]]
-        for kind, count in _expected(workload).items():
-            if kind not in self.disabled and fused[kind] < count:
+        for kind, count in _expected(workload, self.spelled or workload.attention == "eager").items():
+            if not {kind, "mask" * (kind == "attention")} & set(self.disabled) and fused[kind] < count:
                 problems.append(f"{fused[kind]} {kind} fused, not {count}")
+        problems += [f"{name} failed" for name in choice.broken]
         hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
         cute = hopper and self.kernels == "auto" and workload.rows * workload.length > FEW_ROWS
         family = "reference" if device.type != "cuda" else "cute" if cute else "triton"
@@ -84,6 +93,7 @@ class Contender:
         parts = (
             ", ".join(f"{count} {kind}" for kind, count in fused.items()) or "nothing",
             f"kernels: {', '.join(sorted(kernels))}" if kernels else "",
+            f"attention: {', '.join(providers)}" if providers else "",
             "launches: " + ", ".join(f"{count} {name}" for name, count in ran.items()) if ran else "",
             *(f"declined {count} {kind} [{code}]" for (kind, code), count in declined.items()),
         )
@@ -95,11 +105,16 @@ def launches() -> Counter[str]:
     return sum((Counter({kernel.plan.family: kernel.launches}) for kernel in op.kernels.values()), Counter())
 
 
-def _expected(workload: Workload) -> dict[str, int]:
+def _without_flash() -> AbstractContextManager[Any]:
+    return mock.patch.object(flash4, "runs_on", lambda device: False)
+
+
+def _expected(workload: Workload, spelled: bool) -> dict[str, int]:
     """The fewest sites of each kind that must fuse."""
     config = workload.config()
     layers = config.num_hidden_layers
-    counts = {"mask": layers, "gated": layers, "loss": int(workload.training)}
+    counts = {"attention" if spelled else "mask": layers, "loss": int(workload.training)}
+    counts |= {"rope" if hasattr(config, "num_local_experts") else "gated": layers}
     if config.model_type == "llama":
         counts |= {"rope": layers, "rmsnorm": 2 * layers + workload.training, "residual": 2 * layers}
     return counts
@@ -126,7 +141,9 @@ CONTENDERS = {
     "liger": Contender(liger=True),
     "coda": Contender("coda"),
     "coda-tuned": Contender("coda", unmasked=True),
-    "coda-mask-only": Contender("coda", disabled=tuple(kind for kind in KINDS if kind != "mask")),
+    "coda-mask-only": Contender("coda", disabled=tuple(kind for kind in KINDS if kind not in ATTENTION_KINDS)),
     "coda-no-mask": Contender("coda", disabled=("mask",)),
+    "coda-spelled": Contender("coda", spelled=True),
+    "coda-no-flash": Contender("coda", flash=False),
     "coda-triton": Contender("coda", kernels="triton"),
 }

@@ -20,6 +20,7 @@ from coda_inductor.measure import Bench, Outcome, Step, agreement
 Row = dict[str, Any]
 
 _LIGHT_BYTES = 3 * 2**30
+_ROUTED_SLACK = 1.25
 
 
 def configure(*, compile_backward_early: bool) -> None:
@@ -77,7 +78,7 @@ def run(
                 if reference is not None:
                     found = agreement(outcome, reference[1], workload.compute_dtype(device))
                     row["agreement"] = asdict(found) | {"reference": reference[0]}
-                    if not found.holds:
+                    if not found.holds and not (workload.is_routed and _as_near_as_inductor(label, rows)):
                         row["problems"].append(f"DISAGREES with {reference[0]}: {found}")
                 elif len(rows) > 1:
                     reference = label, outcome.to("cpu")
@@ -106,6 +107,12 @@ def run(
                 except Exception as error:
                     fail(label, error)
     return {"description": workload.describe(), "notes": notes, "contenders": rows}
+
+
+def _as_near_as_inductor(label: str, rows: dict[str, Row]) -> bool:
+    """A rounding sends some tokens to other experts, so no two compilers' gradients agree as a dense model's do."""
+    own, stock = rows[label]["agreement"], rows.get("inductor", {}).get("agreement")
+    return stock is not None and all(own[x] <= _ROUTED_SLACK * stock[x] for x in ("median_gradient", "worst_gradient"))
 
 
 def _allocator_retries(device: torch.device) -> int:

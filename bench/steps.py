@@ -164,7 +164,7 @@ def _cold(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _machine(device: torch.device) -> dict[str, str]:
     found = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"}
-    for package in ("torch", "triton", "transformers", "liger-kernel", "nvidia-cutlass-dsl", "peft"):
+    for package in ("torch", "triton", "transformers", "liger-kernel", "nvidia-cutlass-dsl", "flash-attn-4", "peft"):
         if distribution := next(iter(importlib.metadata.distributions(name=package)), None):
             found[package] = distribution.version
     return found

@@ -72,11 +72,24 @@ MODELS: dict[str, dict[str, Any]] = {
         "query_pre_attn_scalar": 256,
         "sliding_window": 4096,
         "final_logit_softcapping": 30.0,
-        # The checkpoint's cap is 50. transformers 5.17 ignores it under `sdpa`, and 5.27 refuses `sdpa` for this model.
-        "attn_logit_softcapping": None,
+        "attn_logit_softcapping": 50.0,
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 8192,
         "tie_word_embeddings": True,
+    },
+    "gpt-oss-20b with a small vocabulary": {
+        "model_type": "gpt_oss",
+        "vocab_size": 16384,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "sliding_window": 128,
+        "tie_word_embeddings": False,
     },
     **{
         f"Llama of width {width}": {
@@ -107,6 +120,8 @@ MODELS: dict[str, dict[str, Any]] = {
 
 _LORA_RANK = 16
 _DOCUMENTS_PER_ROW = 8
+_CHAT_SHARES, _PROMPT_SHARE = (1, 0.73, 0.54, 0.44, 0.34, 0.29, 0.22, 0.15), 0.4
+"""The real tokens of each row, and those of them that have no label."""
 
 
 @dataclass(frozen=True)
@@ -117,17 +132,24 @@ class Workload:
     rows: int
     length: int
     layers: int | None = None
-    batch: Literal["plain", "ones", "padded", "packed"] = "plain"
+    batch: Literal["plain", "ones", "padded", "packed", "chat"] = "plain"
     training: bool = True
     checkpointing: bool = False
     autocast: bool = False
     """The trained parameters are fp32, and the step runs under bf16 autocast."""
     lora: bool = False
+    attention: Literal["sdpa", "eager"] = "sdpa"
+    """Only ``eager`` has sinks and soft caps."""
 
     @property
     def is_causal(self) -> bool:
         """Whether dropping the mask for `is_causal` leaves the result the same."""
-        return self.batch in ("plain", "ones") and self.length <= MODELS[self.model].get("sliding_window", self.length)
+        whole = self.batch in ("plain", "ones") and self.attention == "sdpa"
+        return whole and self.length <= MODELS[self.model].get("sliding_window", self.length)
+
+    @property
+    def is_routed(self) -> bool:
+        return "num_local_experts" in MODELS[self.model]
 
     def describe(self) -> str:
         notes = [name for name in ("checkpointing", "autocast", "lora") if getattr(self, name)]
@@ -146,7 +168,7 @@ class Workload:
         torch.manual_seed(0)
         dtype = torch.float32 if self.autocast and not self.lora else self.compute_dtype(device)
         with device:
-            model = AutoModelForCausalLM.from_config(self.config(), dtype=dtype, attn_implementation="sdpa")
+            model = AutoModelForCausalLM.from_config(self.config(), dtype=dtype, attn_implementation=self.attention)
         if self.lora:
             from peft import LoraConfig, get_peft_model
 
@@ -169,6 +191,10 @@ class Workload:
             real = position < (torch.linspace(0.25, 1, self.rows) * self.length).round()[:, None]
             tensors["attention_mask"] = real.long()
             tensors["labels"][~real] = -100
+        elif self.batch == "chat":
+            real = (torch.tensor(_CHAT_SHARES[: self.rows]) * self.length).round()[:, None]
+            tensors["attention_mask"] = (position < real).long()
+            tensors["labels"][(position >= real) | (position < real * _PROMPT_SHARE)] = -100
         elif self.batch == "packed":
             starts = torch.rand(ids.shape, generator=generator) < _DOCUMENTS_PER_ROW / self.length
             tensors["position_ids"] = position - (position * starts).cummax(1).values
@@ -193,9 +219,11 @@ class Workload:
         """The weights, and what an eager step needs beside them: enough to decide how many processes fit on a GPU."""
         c = self.config()
         attention = 2 * c.head_dim * (c.num_attention_heads + c.num_key_value_heads)
-        width = c.vocab_size * (2 - c.tie_word_embeddings) + c.num_hidden_layers * (attention + 3 * c.intermediate_size)
+        inner = c.intermediate_size * getattr(c, "num_local_experts", 1)
+        width = c.vocab_size * (2 - c.tie_word_embeddings) + c.num_hidden_layers * (attention + 3 * inner)
         weights = c.hidden_size * width * (4 if self.autocast and not self.lora else 2)
         layer = (40 if c.model_type == "gemma2" else 24) * c.hidden_size + 8 * c.intermediate_size
+        layer += 8 * c.num_attention_heads * self.length * (self.attention == "eager")
         token = 12 * c.vocab_size + c.num_hidden_layers * layer if self.training else layer
         return weights, weights + self.rows * self.length * token
 
@@ -216,7 +244,9 @@ WORKLOADS = {
     "1b-lora": replace(_1B, lora=True),
     "1b-lora-autocast": replace(_1B, lora=True, autocast=True),
     "qwen3": Workload("Qwen3-1.7B", 4, 2048),
-    "gemma2": Workload("Gemma-2-2B", 2, 2048),
+    "chat": replace(_1B, rows=8, length=2048, batch="chat"),
+    "gemma2": Workload("Gemma-2-2B", 2, 4096, attention="eager"),
+    "oss-2l": Workload("gpt-oss-20b with a small vocabulary", 2, 4096, layers=2, attention="eager"),
 }
 SWEEP = {
     f"{width}@{tokens}": Workload(f"Llama of width {width}", max(1, tokens // 2048), min(tokens, 2048))

@@ -49,7 +49,10 @@ class Backend:
         saved_alone = private.is_precompiling()
 
         dumping = ours.dump and (dump.into(ours.dump), snapshot.Snapshot.of(module))
-        transformed = transform(module, ours, cudagraphs=cudagraphs, search=search, wrapped=not saved_alone)
+        same_random = bool(private.inductor_setting("fallback_random", settings))
+        transformed = transform(
+            module, ours, cudagraphs=cudagraphs, same_random=same_random, search=search, wrapped=not saved_alone
+        )
         self._log.graph(module, ours, transformed)
         settings |= _settings_for(transformed, ours, settings, saved_alone)
         if transformed.fused and transformed.watch.trains and private.calls_nested_regions(module):

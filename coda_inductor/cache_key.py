@@ -10,7 +10,7 @@ from coda_inductor import fingerprint
 from coda_inductor.options import Options
 from coda_inductor.transform import Transformed
 
-_LIBRARIES = ("triton", "nvidia-cutlass-dsl", "apache-tvm-ffi")
+_LIBRARIES = ("triton", "nvidia-cutlass-dsl", "apache-tvm-ffi", "flash-attn-4")
 
 
 def cache_key(options: Options, transformed: Transformed) -> str:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-Kind = Literal["rmsnorm", "layernorm", "residual", "gated", "activation", "rope", "loss", "mask"]
+Kind = Literal["rmsnorm", "layernorm", "residual", "gated", "activation", "rope", "loss", "mask", "attention"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+ATTENTION_KINDS: frozenset[Kind] = frozenset(("mask", "attention"))
+"""These go to other people's kernels, and the rest into our epilogues."""
 
 
 class Source(NamedTuple):
@@ -34,6 +36,8 @@ class Fused:
     kind: Kind
     source: Source
     kernel: str
+    provider: str | None = None
+    """Whose kernel an attention gets, if its mask has a structure."""
 
 
 @dataclass(frozen=True)

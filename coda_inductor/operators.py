@@ -22,12 +22,16 @@ def define(
     *,
     flops: Callable[..., Any] | None = None,
     strides: torch.Tag = torch.Tag.needs_exact_strides,
+    random: bool = False,
 ) -> Callable[[_Function], _Function]:
-    """Makes a module-level function the op of its name. `fake` and `flops` take the op's arguments."""
+    """Makes a module-level function the op of its name. `fake` and `flops` take the op's arguments.
+
+    A checkpoint runs a `random` one again from the same state of the generator.
+    """
 
     def register(function: Any) -> Any:
         name = function.__name__
-        _library.define(name + schema, tags=(strides,))
+        _library.define(name + schema, tags=(strides, *[torch.Tag.nondeterministic_seeded] * random))
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"coda::{name}", fake, lib=_library)
         op = getattr(torch.ops.coda, name)

@@ -1,7 +1,9 @@
 """Every private name of PyTorch that the package uses, so that a new release breaks one file."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -37,8 +39,37 @@ efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.def
 efficient_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
 flash_attention = torch.ops.aten._flash_attention_forward.default
 flash_attention_backward = torch.ops.aten._flash_attention_backward.default
+cudnn_segments = torch.ops.aten._cudnn_attention_forward.default
+cudnn_segments_backward = torch.ops.aten._cudnn_attention_backward.default
 
 masked_index_put = torch.ops.aten._unsafe_masked_index_put_accumulate.default
+
+
+def cudnn_takes_segments(q: Any, k: Any, v: Any, bounds: Any, most: int, causal: bool, trains: bool) -> bool:
+    from torch.nn.attention import varlen
+
+    reasons = getattr(varlen, "_cudnn_rejection_reasons", None)
+    return reasons is not None and not reasons(q, k, v, bounds, bounds, most, [-1, causal - 1], needs_backward=trains)
+
+
+@functools.cache
+def _keys_of_a_new_thread() -> list[Any]:
+    with ThreadPoolExecutor(1) as pool:
+        asked = map(pool.submit, (torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set))
+        return [future.result() for future in asked]
+
+
+@contextmanager
+def outside_the_dispatcher(*, grad: bool) -> Iterator[None]:
+    """Inside an op, the dispatcher has turned off the layers above it, which autograd and `torch.compile` need."""
+    keys = torch._C._ForceDispatchKeyGuard(*_keys_of_a_new_thread())
+    with torch.inference_mode(False), keys, torch.set_grad_enabled(grad):
+        yield
+
+
+def compiling_many_variants() -> AbstractContextManager[Any]:
+    """For a function that must never run uncompiled, and whose floats are constants."""
+    return torch._dynamo.config.patch(recompile_limit=256, specialize_float=True)
 
 
 def pins_attention_kernel(target: object) -> bool:

@@ -66,6 +66,7 @@ def transform(
     target: Target | None = None,
     *,
     cudagraphs: bool = False,
+    same_random: bool = False,
     search: bool = False,
     wrapped: bool = True,
 ) -> Transformed:
@@ -77,7 +78,9 @@ def transform(
     bodies = list(_bodies(module, "", (), set()))
     twice = any(_differentiates_twice(body.graph) for _, body, _ in bodies)
     replays = Replays()
-    memories = {} if options.disable >= set(KINDS) else _memories([body for _, body, _ in bodies], replays)
+    memories = (
+        {} if options.disable >= set(KINDS) - {"attention"} else _memories([body for _, body, _ in bodies], replays)
+    )
     result = Transformed(Watch(module.graph))
     operations = [policies.remember(body, replays) for _, body, _ in bodies]
     for path, body, callers in bodies if memories else ():
@@ -101,7 +104,8 @@ def transform(
             body.graph.lint()
             body.recompile()
     if "mask" not in options.disable and not twice:
-        masks = attention.rewrite(module, cudagraphs=cudagraphs, replays=replays)
+        settings = attention.Settings(cudagraphs, same_random, spelled="attention" not in options.disable)
+        masks = attention.rewrite(module, settings, replays)
         result.fused += [finding for finding in masks if isinstance(finding, Fused)]
         result.declined += [finding for finding in masks if isinstance(finding, Declined)]
     for (path, body, _), own in zip(bodies, operations, strict=True):

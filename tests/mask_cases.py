@@ -5,8 +5,12 @@ import torch.nn.functional as F
 from torch._inductor.compile_fx import compile_fx
 
 from coda_inductor.attention import routes
-from coda_inductor.attention.rewrite import rewrite
+from coda_inductor.attention.form import Fill, Form
+from coda_inductor.attention.inserted import attend, classify
+from coda_inductor.attention.rewrite import Settings, rewrite
 from coda_inductor.findings import Declined
+from coda_inductor.graph.normal import normalise
+from coda_inductor.graph.replay import Replays
 
 BATCH = 3
 
@@ -86,6 +90,17 @@ def attention(q, k, v, mask, **options):
     return out.transpose(1, 2)
 
 
+def classified(q, mask):
+    term = (mask, (tuple(range(mask.dim() - 4, mask.dim())), ()), 1.0, torch.bool)
+    return classify([([term], [], Fill(), True)], q.shape[:2], "", [])
+
+
+def routed(q, k, v, mask, parts=None):
+    """`attention`, through the ops alone."""
+    form, parts = Form(q.shape[3] ** -0.5).dumps(), parts or classified(q, mask)
+    return attend(*(x.transpose(1, 2) for x in (q, k, v)), parts, "", [], 0, form=form, dtype=q.dtype).transpose(1, 2)
+
+
 def operands(queries, keys=None, *, batch=BATCH, size=8, key_heads=2, dtype=torch.float64, device="cpu"):
     shapes = (queries, 4), (keys or queries, key_heads), (keys or queries, key_heads)
     return [torch.randn(batch, *shape, size, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
@@ -107,7 +122,9 @@ class Rewriter:
         routes.served.clear()
 
     def __call__(self, graph_module, inputs):
-        findings = rewrite(graph_module, cudagraphs=self.cudagraphs)
+        normalise(graph_module.graph, Replays())
+        graph_module.recompile()
+        findings = rewrite(graph_module, Settings(self.cudagraphs))
         if self.then == "inductor":
             options = {"triton.cudagraphs": self.cudagraphs}
             compiled = compile_fx(graph_module, inputs, config_patches=options)

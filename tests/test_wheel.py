@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from coda_inductor.findings import ATTENTION_KINDS
+
 ROOT = Path(__file__).parent.parent
 
 MAIN_JOB = """
@@ -70,6 +72,6 @@ def test_the_main_job_runs_from_the_wheel_with_no_import(wheel, tmp_path):
 
     assert Path(location.splitlines()[-1]).is_relative_to(packages)
     [graph] = json.loads((tmp_path / "dump" / "report.json").read_text())["graphs"]
-    kinds = Counter(site["kind"] for site in graph["fused"] if site["kind"] != "mask")
+    kinds = Counter(site["kind"] for site in graph["fused"] if site["kind"] not in ATTENTION_KINDS)
     assert kinds == {"rmsnorm": 3, "residual": 2, "gated": 1, "rope": 1, "loss": 1}
     assert "explain" in run(home / "bin" / "coda-inductor", "--help", cwd=tmp_path)

@@ -1,1 +1,1 @@
-"""A mask's structure, and which of PyTorch's attention kernels serves it."""
+"""Attention in any spelling, the structure of its mask, and which kernel serves it."""

@@ -4,8 +4,8 @@ from coda_inductor.findings import Code
 
 ADDITIVE = Code(
     "mask-additive",
-    "The mask is added to the scores, so it may hold more than which keys a query sees.",
-    "Pass a boolean mask, or the 2-D `attention_mask` from which the model builds one.",
+    "What is added to the scores is neither boolean nor a floating-point tensor.",
+    "Pass a boolean mask, or one in the dtype of the queries.",
 )
 IRREGULAR = Code(
     "mask-irregular",
@@ -14,12 +14,12 @@ IRREGULAR = Code(
 )
 SHAPE = Code(
     "mask-shape",
-    "The mask differs between heads, or the operands are not [batch, heads, length, head size] with one batch size.",
+    "A boolean mask differs between heads, or the operands do not share one batch and whole groups of heads.",
     "Pass 4-D queries, keys and values, and a mask of shape [batch, 1, queries, keys].",
 )
 DROPOUT = Code(
     "mask-dropout",
-    "The call drops attention weights, and another kernel would drop other ones.",
+    "No fast kernel has dropout together with the rest, or `fallback_random` asks for eager's random numbers.",
     "Set the attention dropout to 0.",
 )
 KERNEL = Code(
@@ -36,4 +36,9 @@ CUDA_GRAPHS = Code(
     "mask-cuda-graphs",
     "The mask depends on an input's values, and a CUDA graph cannot choose a kernel by them.",
     "Compile without CUDA graphs, or pass neither `attention_mask` nor `position_ids`.",
+)
+FORM = Code(
+    "attention-form",
+    "Between its two products, an attention does more than scale, cap, mask, add biases or sinks, and drop weights.",
+    "Keep to those steps, with a constant scale, a cap before the mask, and a mask that fills with -10,000 or less.",
 )

@@ -14,7 +14,6 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from coda_inductor import torch_private as private
-from coda_inductor.attention.inserted import as_rows
 from coda_inductor.attention.origin import Recipe
 from coda_inductor.attention.repeats import adds_axes
 from coda_inductor.attention.structure import Route, recover, spans
@@ -47,26 +46,27 @@ class _Band(NamedTuple):
     stop: Tensor
 
 
-def route(recipe: Recipe, queries: int, keys: int) -> Route | None:
+def route(recipe: Recipe, queries: int, keys: int, *, negated: bool = False) -> Route | None:
     """None if it is not found, or if padded queries need a call of their own."""
     with private.real_tensors(), torch.device("cpu"):
         try:
-            found = spans_of(recipe)
+            found = spans_of(recipe, negated=negated)
         except _TooLarge:
             return None
         header = recover(found, found.shape[1], queries, keys).header
     return None if header.padded else header.route
 
 
-def spans_of(recipe: Recipe) -> Tensor:
+def spans_of(recipe: Recipe, *, negated: bool = False) -> Tensor:
     values: dict[Node, Any] = {}
     for node in recipe.steps:
         args, kwargs = map_arg(map_aggregate((node.args, node.kwargs), _on_cpu), values.__getitem__)
         values[node] = _value(node, args, kwargs)
     mask, shape = values[node], example(node).shape
     if isinstance(mask, Tensor) and not _is_large(shape):
-        return spans(as_rows(mask))
-    start, stop = (as_rows(x.expand(*shape[:-1], 1))[..., 0] for x in _band(mask, shape[-1]))
+        return spans(_as_rows(~mask if negated else mask))
+    band = _inverted(_band(mask, shape[-1]), shape[-1]) if negated else _band(mask, shape[-1])
+    start, stop = (_as_rows(x.expand(*shape[:-1], 1))[..., 0] for x in band)
     seen = start < stop
     return torch.stack((start.where(seen, shape[-1]), stop.where(seen, 0) - 1, (stop - start) * seen)).int()
 
@@ -118,16 +118,26 @@ def _symbolic(name: str, args: Any, kwargs: dict[str, Any], node: Node) -> _Sum 
             _Band(start, torch.minimum(stop, edge + 1)) if name == "tril" else _Band(torch.maximum(start, edge), stop)
         )
     if name in ("invert", "logical_not") and example(node).dtype == torch.bool:
-        empty = start >= stop
-        if (empty | (start == 0) | (stop == shape[-1])).all():
-            first = (start == 0) & ~empty
-            return _Band(stop * first, torch.where(first | empty, shape[-1], start))
+        return _inverted(_Band(start, stop), shape[-1])
     before = example(node.all_input_nodes[0]).shape
     if name in (*_SAME, "expand") and before[-2:] == shape[-2:]:
         return _Band(start, stop)
     if _adds_batch_axes(node):
         return _Band(*(side.expand(*before[:-1], 1).reshape(*shape[:-1], 1) for side in (start, stop)))
     raise _TooLarge
+
+
+def _inverted(band: _Band, keys: int) -> _Band:
+    (start, stop), empty = band, band.start >= band.stop
+    if not (empty | (start == 0) | (stop == keys)).all():
+        raise _TooLarge
+    first = (start == 0) & ~empty
+    return _Band(stop * first, torch.where(first | empty, keys, start))
+
+
+def _as_rows(mask: Tensor) -> Tensor:
+    """A mask that all heads share, as [batch or 1, queries or 1, keys]."""
+    return mask[(None,) * (4 - mask.dim())][:, 0]
 
 
 def _adds_batch_axes(node: Node) -> bool:

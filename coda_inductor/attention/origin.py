@@ -1,7 +1,8 @@
 """Where a mask comes from: whether its values follow from shapes alone."""
 
 import hashlib
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -18,25 +19,25 @@ class Recipe(NamedTuple):
     steps: list[Node]
     sizes: list[Node]
 
-    def fingerprint(self) -> str:
-        """The same for two recipes only if they give the same mask for the same sizes."""
+    def fingerprint(self, use: Any) -> str:
+        """The same for two recipes only if they give the same mask for the same sizes and `use` of their nodes."""
         number = {node: f"%{index}" for index, node in enumerate((*self.sizes, *self.steps))}
         lines = [
             (node.op, torch_name(node), map_arg((node.args, node.kwargs), number.__getitem__), _dtype(node))
             for node in self.steps
         ]
-        return hashlib.sha256(repr(lines).encode()).hexdigest()[:20]
+        return hashlib.sha256(repr((lines, map_arg(use, number.__getitem__))).encode()).hexdigest()[:20]
 
 
 def _dtype(node: Node) -> torch.dtype | None:
     return getattr(example(node), "dtype", None)
 
 
-def recipe(mask: Node, memory: Memory) -> Recipe | None:
-    """The recipe of `mask`, or None if it may depend on the values of a tensor."""
+def recipe(terms: Iterable[Node], memory: Memory) -> Recipe | None:
+    """The recipe of a mask's `terms`, or None if it may depend on the values of a tensor."""
     steps: set[Node] = set()
     sizes: set[Node] = set()
-    pending = [mask]
+    pending = list(terms)
     while pending:
         node = pending.pop()
         if node in steps or node in sizes:

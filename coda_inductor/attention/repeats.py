@@ -5,30 +5,44 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from coda_inductor import torch_private as private
+from coda_inductor.attention.axes import USUAL, Axes, in_heads
 from coda_inductor.graph.memory import Memory, is_hook
 from coda_inductor.graph.nodes import example, torch_name, traced
-from coda_inductor.graph.values import same_shape
+from coda_inductor.graph.values import equal, same_shape
 
 
 class Heads(NamedTuple):
-    """Keys or values as they were before a repeat."""
+    """Queries, keys or values."""
 
     node: Node
-    transposed: bool = False
-    """Whether `node` is [batch, length, heads, head size]."""
+    axes: Axes = USUAL
     copied: bool = False
     """Whether the backward needs a copy, as the repeat was one, because `node` may be overwritten before it."""
 
     @property
-    def heads(self) -> int:
-        return example(self.node).shape[2 if self.transposed else 1]
+    def value(self) -> torch.Tensor:
+        """Its example, as [batch, heads, length, head size]."""
+        with private.faking(example(self.node)):
+            return in_heads(example(self.node), *self.axes)
 
 
-def before_repeat(repeated: Node, reader: Node, memory: Memory) -> Heads | None:
-    """What `repeated` was before each of its heads was repeated in place, if that still holds when `reader` runs."""
-    if example(repeated).dim() != 4:
+_BY_AXIS = {1: USUAL, 2: Axes((0, 2, 1, 3))}
+"""By where the heads are."""
+
+
+def unrepeated(key: Heads, value: Heads, reader: Node, memory: Memory) -> tuple[Heads, Heads]:
+    """Both as they were before their repeat, or else as they are."""
+    keys, values = (_before_repeat(heads, reader, memory) for heads in (key, value))
+    return (keys, values) if keys and values and equal(keys.value.shape[1], values.value.shape[1]) else (key, value)
+
+
+def _before_repeat(heads: Heads, reader: Node, memory: Memory) -> Heads | None:
+    """What `heads` were before each was repeated in place, if that still holds when `reader` runs."""
+    node = repeated = heads.node
+    if example(repeated).dim() != 4 or heads.axes not in _BY_AXIS.values():
         return None
-    node, axis = repeated, 1
+    axis = heads.axes.order[1]
     while True:
         if torch_name(node) == "transpose" and node.args[1:] in ((1, 2), (2, 1), (-3, -2), (-2, -3)):
             axis = 3 - axis
@@ -43,7 +57,7 @@ def before_repeat(repeated: Node, reader: Node, memory: Memory) -> Heads | None:
     if any(first < writer < reader for writer in writers):
         return None
     unsafe = memory.is_shared_with_caller(before) or any(writer > reader for writer in memory.writers(before))
-    return Heads(before, transposed=axis == 2, copied=unsafe and example(reader).requires_grad)
+    return Heads(before, _BY_AXIS[axis], copied=unsafe and example(reader).requires_grad)
 
 
 def _gradient_is_touched(before: Node, repeated: Node) -> bool:

@@ -1,122 +1,163 @@
-"""Attention under a recovered structure: one main call, and for right padding a second one."""
+"""Attention under a classified mask: one main call, a second one for right padding, and the queries with no key."""
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from coda_inductor.attention import kernels
-from coda_inductor.attention.bits import row_bytes
-from coda_inductor.attention.kernels import Gradients, Segments
-from coda_inductor.attention.structure import Header, Route
+from coda_inductor.attention.form import Form
+from coda_inductor.attention.kernels import blockwise, choice, flash4
+from coda_inductor.attention.kernels.problem import Problem, Result, flat
+from coda_inductor.attention.masks import Mask
+from coda_inductor.attention.structure import Keyless, Route
 
 served: Counter[str] = Counter()
-"""How many forward calls each route has served in this process. Those with padded queries count as `route+padding`."""
+"""How many forward calls each route has served in this process."""
 
-# As a query's log-sum-exp, this makes all its weights zero, so that it adds nothing to any gradient.
+STATE = 6
+"""Two numbers for the dropout of each call: the main one, the padded queries', and that of the queries with no key."""
 _SILENT = 1e30
+"""As a query's log-sum-exp, this makes all its weights zero, so that it adds nothing to any gradient."""
 
 
-class Mask(NamedTuple):
-    """A `Structure` whose tables are on the device, at the start of buffers of their greatest size."""
-
-    header: Header
-    bounds: Tensor
-    padded: Tensor
-    bits: Tensor
-
-    def main(self) -> Segments:
-        count, most_queries, most_keys = self.header.main
-        causal = self.header.route is Route.SEGMENTS
-        queries, keys = self.bounds[:count], self.bounds[count : 2 * count]
-        return Segments(queries, keys, most_queries, most_keys, causal, self.header.window)
-
-    def padding(self) -> Segments:
-        count, most_queries, most_keys = self.header.padding
-        start = 2 * self.header.main.bounds
-        queries, keys = self.bounds[start : start + count], self.bounds[start + count : start + 2 * count]
-        # The last slot stands `most_queries` tokens after the last key, and so has that much less of its window left.
-        return Segments(queries, keys, most_queries, most_keys, False, max(self.header.window - most_queries, 0))
-
-    def gather(self, tokens: Tensor, dim: int = 0) -> Tensor:
-        """The padded queries' part of `tokens`, laid out for their call. Blanks are zero, and add to no gradient."""
-        padded, slots = self.header.padded, self.header.slots
-        part = tokens.index_select(dim, self.padded[:padded])
-        if slots == padded:
-            return part
-        blank = part.new_zeros(*part.shape[:dim], slots, *part.shape[dim + 1 :])
-        return blank.index_copy_(dim, self.padded[padded : 2 * padded], part)
-
-    def scatter(self, part: Tensor, tokens: Tensor, dim: int = 0) -> None:
-        """Undo `gather`, into `tokens`."""
-        padded = self.header.padded
-        if self.header.slots > padded:
-            part = part.index_select(dim, self.padded[padded : 2 * padded])
-        tokens.index_copy_(dim, self.padded[:padded], part)
-
-    def dense(self, keys: int) -> Tensor | None:
-        if self.header.route is not Route.DENSE:
-            return None
-        return self.bits.view(self.header.mask_batch, self.header.mask_queries, row_bytes(keys))
+def _forward(problem: Problem) -> Result | None:
+    return choice.run(problem, lambda kernel: kernel.forward(problem))
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, trains: bool) -> tuple[Tensor, Tensor]:
-    """The output and the flat log-sum-exp: [heads, tokens] where segments are involved, else [batch, heads, length]."""
-    header = mask.header
-    served[header.route.name.lower() + "+padding" * bool(header.padded)] += 1
-    if header.main.bounds:
-        out, lse = kernels.segments_forward(_flat(q), _flat(k), _flat(v), mask.main(), scale)
-        out = out.view(q.shape)
-    else:
-        bits = mask.dense(k.shape[1])
-        out, lse = kernels.forward(q, k, v, bits, header.route is Route.CAUSAL, scale, bool(header.cudnn), trains)
-        if bits is not None and header.keyless:
-            keyless = bits.amax(-1) == 0
-            out.masked_fill_(keyless[:, :, None, None], 0)
-            lse.masked_fill_(keyless[:, None], _SILENT)
-        if header.padded:
-            lse = lse.transpose(0, 1).reshape(q.shape[2], -1)
-    if header.padded:
-        part, part_lse = kernels.segments_forward(mask.gather(_flat(q)), _flat(k), _flat(v), mask.padding(), scale)
-        mask.scatter(part, _flat(out))
-        mask.scatter(part_lse, lse, dim=1)
-    return out, lse.view(-1)
+def _backward(problem: Problem, *results: Tensor) -> Sequence[Tensor] | None:
+    return choice.run(problem, lambda kernel: kernel.backward(problem, *results))
 
 
-def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
-) -> Gradients:
-    header = mask.header
-    batch, queries, heads, _ = q.shape
-    if header.main.bounds:
-        tokens = _flat(grad), _flat(q), _flat(k), _flat(v), _flat(out)
-        dq, dk, dv = kernels.segments_backward(*tokens, lse.view(heads, -1), mask.main(), scale)
-        dq, dk, dv = dq.view(q.shape), dk.view(k.shape), dv.view(v.shape)
-    else:
-        if not header.padded:
-            main_lse = lse.view(batch, heads, queries)
-        else:
-            silenced = lse.view(heads, -1).index_fill(1, mask.padded[: header.padded], _SILENT)
-            main_lse = silenced.view(heads, batch, queries).transpose(0, 1).contiguous()
-        causal = header.route is Route.CAUSAL
-        dq, dk, dv = kernels.backward(
-            grad, q, k, v, out, main_lse, mask.dense(k.shape[1]), causal, scale, bool(header.cudnn)
+def _is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _on_its_way(value: Tensor) -> Callable[[], Tensor]:
+    """Starts to copy `value` to the host. The GPU stays busy with what is launched before the result is asked for."""
+    copy, arrival = value.to("cpu", non_blocking=True), torch.cuda.Event() if value.is_cuda else None
+    if arrival is not None:
+        arrival.record(torch.cuda.current_stream(value.device))
+
+    def arrived() -> Tensor:
+        if arrival is not None:
+            arrival.synchronize()
+        return copy
+
+    return arrived
+
+
+def _rows(chosen: Tensor, device: torch.device) -> blockwise.Rows:
+    return [(batch, row.nonzero()[:, 0].to(device)) for batch, row in enumerate(chosen) if row.any()]
+
+
+class Attention:
+    """One call. Its forward and its backward each make one of these, and come to the same route."""
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, form: Form, state: Tensor) -> None:
+        header, keyless = mask.header, mask.keyless(form.fill)
+        self.mask, self.state = mask, state
+        self.whole = Problem(q, k, v, form, state[:2], header.scores, bool(header.cudnn))
+        self.mended = keyless if form.spelled and not form.sinks else Keyless.NONE
+        """The queries with no key, if they give more than the zero that kernels give them."""
+        self._as_given = not form.spelled and (keyless > Keyless.VOID or bool(header.sunk))
+        self._exact = form.spelled and bool(header.sunk or (self.mended and _is_capturing(q)))
+        self._biased = bool(header.real or form.learned)
+        self._structured = header.route is not Route.DENSE and not (self._biased or self._as_given or self._exact)
+
+    def forward(self) -> Result:
+        header, (q, _, v, form) = self.mask.header, self.whole[:4]
+        if (result := self._structured_forward() if self._structured else None) is None:
+            served["bias" if self._biased else "dense"] += 1
+            dense = self.dense()
+            result = _forward(dense)
+            assert result is not None
+            if self._is_whole(dense):
+                return result
+            if header.keyless:
+                keyless = self.mask.keyless_queries(q)
+                result[0].masked_fill_(keyless[:, :, None, None], 0)
+                result[1].masked_fill_(keyless, _SILENT)
+        out = result[0]
+        if self.mended is Keyless.LEVEL and not form.dropout:
+            mean = v.mean(1, keepdim=True).repeat_interleave(q.shape[2] // v.shape[2], 2)
+            torch.where(self.mask.keyless_queries(q)[:, :, None, None], mean, out, out=out)
+        elif self.mended:
+            problem, rows = self.dense()._replace(state=self.state[4:]), self.mask.keyless_queries(q).cpu()
+            blockwise.forward(problem, blockwise.generator(problem, fresh=True), _rows(rows, q.device), out)
+        return result
+
+    def backward(self, grad: Tensor, out: Tensor, lse: Tensor) -> Sequence[Tensor]:
+        """Padded queries and those with no key seldom reach the loss, and are skipped if their gradient is zero."""
+        header, (q, _, _, form) = self.mask.header, self.whole[:4]
+        asks = (self.mended or (self._structured and header.padded)) and not _is_capturing(q)
+        reached: Any = grad.flatten(2).any(-1) if asks else None
+        padded = _on_its_way(reached.flatten()[self.mask.padded].any()) if asks and header.padded else None
+        if self.mended and asks:  # NaN spreads from a void one, and dropout draws for all.
+            skipped = self.mended is not Keyless.VOID and not form.dropout
+            keyless = _on_its_way(self.mask.keyless_queries(q) & (reached if skipped else True))
+        gradients = self._structured_backward(grad, out, lse, padded) if self._structured else None
+        if gradients is None:
+            dense = self.dense()
+            gradients = _backward(dense, grad, out, lse)
+            assert gradients is not None
+            if self._is_whole(dense):
+                return gradients
+        if self.mended and (rows := _rows(keyless(), q.device)):
+            problem = self.dense()._replace(state=self.state[4:])
+            more = blockwise.backward(problem, grad, out, None, blockwise.generator(problem, fresh=False), rows)
+            return [x.add_(y) for x, y in zip(gradients, more, strict=True)]
+        return gradients
+
+    def dense(self) -> Problem:
+        dense, form = self.mask.dense(self.whole.q, self.whole.k, self.whole.form)
+        return self.whole._replace(form=form, dense=dense._replace(as_given=self._as_given, exact=self._exact))
+
+    def _is_whole(self, dense: Problem) -> bool:
+        """Whether its kernel has dealt with the queries that have no key."""
+        return self._as_given or next(choice.takers(dense)) is blockwise.KERNEL
+
+    def main(self) -> Problem:
+        """A batch that is mostly real is plain causal, unless a kernel is as fast on segments."""
+        header = self.mask.header
+        problem = self.whole._replace(causal=header.route in (Route.CAUSAL, Route.SEGMENTS))
+        if not header.main.bounds:
+            return problem
+        segmented = problem._replace(segments=self.mask.main(), scores=header.scores - header.in_place.scores)
+        plain = header.route is Route.CAUSAL and next(choice.takers(segmented), None) is not flash4.KERNEL
+        return problem if plain else segmented
+
+    def _padding(self) -> Problem:
+        q, segments = self.mask.gather(flat(self.whole.q))[None], self.mask.padding()
+        return self.whole._replace(
+            q=q, state=self.state[2:4], scores=self.mask.header.padding.scores, segments=segments
         )
-    if header.padded:
-        grad, q, out = (mask.gather(_flat(x)) for x in (grad, q, out))
-        # Padded positions seldom reach the loss. When their gradient is all zero, the device empties the segments, and
-        # the kernel only writes zeros: the host never has to know.
-        needed = grad.any()
-        segments = mask.padding()
-        segments = segments._replace(query_bounds=segments.query_bounds * needed)
-        part_lse = mask.gather(lse.view(heads, -1), dim=1)
-        keys, values = _flat(k), _flat(v)
-        part_dq, part_dk, part_dv = kernels.segments_backward(grad, q, keys, values, out, part_lse, segments, scale)
-        mask.scatter(part_dq.masked_fill_(~needed, 0), _flat(dq))
-        dk += part_dk.view(k.shape)
-        dv += part_dv.view(v.shape)
-    return dq, dk, dv
 
+    def _structured_forward(self) -> Result | None:
+        mask, header, main = self.mask, self.mask.header, self.main()
+        if (result := _forward(main)) is None:
+            return None
+        if header.padded:
+            own = mask.padding_in_place() if header.in_place.bounds else None
+            if not (own and _forward(self.whole._replace(scores=header.in_place.scores, segments=own, into=result))):
+                if (part := _forward(self._padding())) is None:
+                    return None
+                mask.scatter(part[0][0], flat(result[0]))
+                mask.scatter(part[1][:, 0], result[1].flatten(1), dim=1)
+        route = Route.SEGMENTS if main.segments and main.causal else header.route
+        served[route.name.lower() + "+padding" * bool(header.padded)] += 1
+        return result
 
-def _flat(x: Tensor) -> Tensor:
-    return x.flatten(0, 1)
+    def _structured_backward(self, grad: Tensor, out: Tensor, lse: Tensor, padded: Any) -> Sequence[Tensor] | None:
+        mask, main = self.mask, self.main()
+        silenced = mask.header.padded and main.segments is None
+        main_lse = lse.flatten(1).index_fill(1, mask.padded, _SILENT).view(lse.shape) if silenced else lse
+        gradients = _backward(main, grad, out, main_lse)
+        if gradients is None or not mask.header.padded or (padded and not padded()):
+            return gradients
+        results = mask.gather(flat(grad))[None], mask.gather(flat(out))[None], mask.gather(lse.flatten(1), 1)[:, None]
+        if (part := _backward(self._padding(), *results)) is None:
+            return None
+        mask.scatter(part[0][0], flat(gradients[0]))
+        return gradients[0], gradients[1].add_(part[1]), gradients[2].add_(part[2])

@@ -1,5 +1,6 @@
 """Values across the boundary of a checkpointed body, whose placeholders are its caller's arguments in order."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from torch.fx import GraphModule, Node
 
 from coda_inductor.graph.memory import Memory
 from coda_inductor.graph.nodes import example
+from coda_inductor.graph.survey import Survey
 
 
 @dataclass(eq=False)
@@ -22,13 +24,35 @@ class Scope:
     def _placeholders(self) -> list[Node]:
         return list(self.module.graph.find_nodes(op="placeholder"))
 
-    def outermost(self, node: Node, reader: Node) -> tuple["Scope", Node, Node]:
-        """The scope that makes `node`, the node that it is there, and the node there that contains `reader`."""
-        if self.outer is None or self.caller is None or node.op != "placeholder":
-            return self, node, reader
-        argument = self.caller.args[1 + sorted(self._placeholders()).index(node)]
+    @functools.cached_property
+    def survey(self) -> Survey:
+        """Ask before the graph is changed."""
+        return Survey(self.module.graph, self.memory)
+
+    def chain(self) -> list["Scope"]:
+        """This scope, and then those around it."""
+        return [self, *(self.outer.chain() if self.outer else ())]
+
+    def around(self, node: Node) -> "Scope":
+        """The scope of the `chain` that holds `node`."""
+        return next(scope for scope in self.chain() if scope.module.graph is node.graph)
+
+    def origin(self, node: Node) -> Node:
+        """`node`, or what a caller passes for it, as far out as nothing writes to it."""
+        own = self.around(node)
+        if own.outer is None or own.caller is None or node.op != "placeholder" or own.memory.writers(node):
+            return node
+        argument = own.caller.args[1 + sorted(own._placeholders()).index(node)]
         assert isinstance(argument, Node)
-        return self.outer.outermost(argument, self.caller)
+        return node if own.outer.memory.writers(argument) else self.origin(argument)
+
+    def seen_from(self, outer: "Scope", node: Node) -> Node:
+        """The node of `outer` that contains this scope's `node`."""
+        return (
+            node
+            if self is outer or self.outer is None or self.caller is None
+            else self.outer.seen_from(outer, self.caller)
+        )
 
     def bring(self, node: Node) -> Node:
         """`node`, of this scope or of one around it, as a node of this scope."""

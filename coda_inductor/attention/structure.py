@@ -1,8 +1,10 @@
-"""What a boolean mask means, recovered from its values.
+"""What a mask means, recovered from its values.
 
 Tokens are numbered through the whole batch, row after row, as variable-length flash attention numbers them.
 """
 
+import functools
+from collections.abc import Sequence
 from enum import IntEnum
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,7 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Flash attention takes about 1.6 times as long as cuDNN's for the same scores, and some time per token besides. A
+from coda_inductor.attention.form import ABSORBING, HIDDEN, Fill
+from coda_inductor.operands import precise
+
+# FlashAttention-2 takes about 1.6 times as long as cuDNN's for the same scores, and some time per token besides. A
 # right-padded batch whose real tokens hold more than this share of the causal triangles is cheaper as plain causal.
 _MOSTLY_REAL = 0.55
 # Flash attention's backward allocates 128 rows of scratch for each segment, and its grid holds 65,535 of them.
@@ -28,6 +33,15 @@ class Route(IntEnum):
     """Runs of queries, each of which sees all of its own run of keys."""
 
 
+class Keyless(IntEnum):
+    NONE = 0
+    VOID = 1
+    """All that is added to their scores is -inf."""
+    LEVEL = 2
+    """It makes each one's scores the same finite number."""
+    OTHER = 3
+
+
 class Extent(NamedTuple):
     """The size of a table of segments."""
 
@@ -35,16 +49,26 @@ class Extent(NamedTuple):
     """One more than the number of segments."""
     most_queries: int = 0
     most_keys: int = 0
+    scores: int = 0
+    square: int = 0
+    """Whether queries and keys have the same bounds."""
 
 
 class Header(NamedTuple):
     """What the host must know to launch a mask's kernels."""
 
     route: Route
+    scores: int = 0
+    """How many of one head's are not hidden."""
+    keyless: int = 0
+    """What the queries that see no key are like: a `Keyless`."""
+    sunk: int = 0
+    """Whether the biases put all scores of another query, in some head, nearly as low."""
+    real: int = 0
+    """A bit for each bias that does more than hide keys."""
     mask_batch: int = 0
     mask_queries: int = 0
-    keyless: int = 0
-    """Whether some query of a dense mask sees no key."""
+    """The sizes of its bits, if those are needed."""
     window: int = 0
     """The most keys that a query sees, or 0 for no limit."""
     padded: int = 0
@@ -55,15 +79,17 @@ class Header(NamedTuple):
     """Whether PyTorch preferred cuDNN in the forward. The backward may run outside the `sdpa_kernel` that said no."""
     main: Extent = Extent()
     padding: Extent = Extent()
+    in_place: Extent = Extent()
+    """The padded queries' segments among all tokens, for a kernel that can write only those."""
 
     def flat(self) -> list[int]:
-        return [*self[:8], *self.main, *self.padding]
+        return [*self[:-3], *self.main, *self.padding, *self.in_place]
 
     @staticmethod
     def of(flat: list[int]) -> "Header":
-        route, batch, queries, keyless, window, padded, slots, cudnn = flat[:8]
-        main, padding = Extent(*flat[8:11]), Extent(*flat[11:])
-        return Header(Route(route), batch, queries, keyless, window, padded, slots, cudnn, main, padding)
+        size = len(Extent._fields)
+        numbers, extents = flat[: -3 * size], (flat[len(flat) - i * size :][:size] for i in (3, 2, 1))
+        return Header._make([Route(numbers[0]), *numbers[1:], *map(Extent._make, extents)])
 
 
 HEADER_LENGTH = len(Header(Route.DENSE).flat())
@@ -72,7 +98,10 @@ HEADER_LENGTH = len(Header(Route.DENSE).flat())
 class Structure(NamedTuple):
     header: Header
     bounds: Tensor | None = None
-    """int32: where the main call's segments start among the queries and among the keys, then the padding call's."""
+    """int32: where the main call's segments start among the queries and among the keys, then the padding call's.
+
+    Last come those of `Header.in_place`, and how many queries of each it writes.
+    """
     padded: Tensor | None = None
     """int64: the padded queries, and then their slots if there are blanks between them."""
 
@@ -94,13 +123,38 @@ def spans(mask: Tensor) -> Tensor:
     return torch.stack((first.int(), last.int(), mask.sum(-1, dtype=torch.int32)))
 
 
+def measures(keep: Tensor, biases: Sequence[Tensor], fill: Fill) -> Tensor:
+    """The `spans` of a mask. With biases there follow, for each query: `Header.sunk`, `Keyless`, and `Header.real`."""
+    if not biases:
+        return spans(keep)
+    added = fill.added(keep[:, None], biases, functools.reduce(torch.promote_types, (x.dtype for x in biases)))
+    visible, high, low = (~(added <= HIDDEN)).any(1), precise(added.amax(-1)), precise(added.amin(-1))
+    found = spans(visible)
+    keyless, void = found[2] == 0, (high == -torch.inf).all(1)
+    level = ((high == low) & (high <= ABSORBING) & (high > -torch.inf)).all(1)
+    kind = torch.where(void, Keyless.VOID.value, torch.where(level, Keyless.LEVEL.value, Keyless.OTHER.value)) * keyless
+    real = [((bias != 0).any(1) & visible).any(-1) for bias in biases]
+    return torch.cat((found, torch.stack([x.int() for x in ((high <= HIDDEN / 2).any(1) & ~keyless, kind, *real)])))
+
+
 def most_bounds(batch: int, queries: int) -> int:
-    """The longest `Structure.bounds`: two tables of two lists, where each query may start a segment and two gaps."""
-    return 4 * (3 * batch * queries + 3)
+    """The longest `Structure.bounds`: seven lists, in which each query may start a segment and two gaps."""
+    return 7 * (3 * batch * queries + 3)
 
 
-def recover(spans: Tensor, batch: int, queries: int, keys: int) -> Structure:
-    """The structure of the mask with these `spans`, which are on the host and broadcast to [3, batch, queries]."""
+def recover(measured: Tensor, batch: int, queries: int, keys: int) -> Structure:
+    """The structure of the mask with these `measures`, which are on the host and broadcast to [..., batch, queries]."""
+    structure, count = _recover(measured[:3], batch, queries, keys), measured[2]
+    header = structure.header._replace(scores=int(count.expand(batch, queries).sum()), keyless=int(not count.all()))
+    if len(measured) > 3:
+        kinds = set(measured[4].unique().tolist()) - {Keyless.NONE}
+        keyless = Keyless.OTHER if len(kinds) > 1 else max(kinds, default=Keyless.NONE)
+        real = sum(bool(flags.any()) << i for i, flags in enumerate(measured[5:]))
+        header = header._replace(keyless=int(keyless), sunk=int(measured[3].any()), real=real)
+    return structure._replace(header=header)
+
+
+def _recover(spans: Tensor, batch: int, queries: int, keys: int) -> Structure:
     first, last, count = spans
     if queries == keys and not first.any():
         diagonal = torch.arange(queries, dtype=torch.int32, device=spans.device)
@@ -108,9 +162,7 @@ def recover(spans: Tensor, batch: int, queries: int, keys: int) -> Structure:
             return Structure(Header(Route.CAUSAL))
     if (count == keys).all():
         return Structure(Header(Route.FULL))
-    return _segmented(spans.expand(3, batch, queries), keys) or Structure(
-        Header(Route.DENSE, spans.shape[1], spans.shape[2], keyless=int(not count.all()))
-    )
+    return _segmented(spans.expand(3, batch, queries), keys) or Structure(Header(Route.DENSE))
 
 
 def _segmented(spans: Tensor, keys: int) -> Structure | None:
@@ -164,7 +216,7 @@ def _segmented(spans: Tensor, keys: int) -> Structure | None:
         and sum(n * n for n in real) > _MOSTLY_REAL * batch * queries * queries
     )
     header = Header(Route.CAUSAL if plain else Route.SEGMENTS, window=window)
-    return _tabulate(header, [] if plain else causal, padding, batch * queries, batch * keys)
+    return _tabulate(header, causal, padding, batch * queries, batch * keys)
 
 
 def _tabulate(
@@ -179,6 +231,9 @@ def _tabulate(
         slots += gathered[-1].queries
     main_bounds, main_extent = _table(main, queries, keys)
     padding_bounds, padding_extent = _table(gathered, slots, keys)
+    own_bounds, own_extent = _table([] if header.window else padding, queries, keys)
+    sides = pairwise(own_bounds[: own_extent.bounds]), pairwise(own_bounds[own_extent.bounds :])
+    used = [(stop - start) * (last > first) for (start, stop), (first, last) in zip(*sides, strict=True)]
     limit = min(max(_FEW_SEGMENTS, queries // _TOKENS_PER_SEGMENT), _MOST_SEGMENTS)
     if max(main_extent.bounds, padding_extent.bounds) > limit or slots > queries:
         return None
@@ -187,8 +242,8 @@ def _tabulate(
     if slots > padded:
         runs += [(slot.query, each.queries) for slot, each in zip(gathered, padding, strict=True)]
     return Structure(
-        header._replace(padded=padded, slots=slots, main=main_extent, padding=padding_extent),
-        torch.tensor(main_bounds + padding_bounds, dtype=torch.int32, device="cpu"),
+        header._replace(padded=padded, slots=slots, main=main_extent, padding=padding_extent, in_place=own_extent),
+        torch.tensor(main_bounds + padding_bounds + own_bounds + used, dtype=torch.int32, device="cpu"),
         torch.cat([torch.arange(start, start + count, device="cpu") for start, count in runs]) if runs else None,
     )
 
@@ -205,4 +260,5 @@ def _table(segments: list[_Segment], queries: int, keys: int) -> tuple[list[int]
                 corners.append(corner)
     query_bounds, key_bounds = zip(*corners, strict=True)
     most_queries, most_keys = (max(b - a for a, b in pairwise(bounds)) for bounds in (query_bounds, key_bounds))
-    return [*query_bounds, *key_bounds], Extent(len(corners), most_queries, most_keys)
+    scores, square = sum(each.queries * each.keys for each in segments), query_bounds == key_bounds
+    return [*query_bounds, *key_bounds], Extent(len(corners), most_queries, most_keys, scores, int(square))

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from coda_inductor.debug.snapshot import Snapshot, Step
-from coda_inductor.findings import Declined, Source
+from coda_inductor.findings import ATTENTION_KINDS, Declined, Source
 from coda_inductor.reparam.rewrite.apply import Record
 from coda_inductor.transform import Transformed
 
@@ -20,8 +20,8 @@ class Row(NamedTuple):
     steps: tuple[Step, ...]
     record: Record | None = None
     declined: tuple[Declined, ...] = ()
-    masked: bool = False
-    """Whether it is an attention call that is routed by its mask's structure."""
+    routed: str = ""
+    """Its kind, if it is an attention that is routed by its mask's structure."""
 
     @property
     def kernels(self) -> list[list[Step]]:
@@ -44,13 +44,15 @@ def outline(snapshot: Snapshot, transformed: Transformed) -> list[Block]:
     declined: dict[Source, dict[Declined, None]] = {}
     for site in transformed.declined:
         declined.setdefault(site.source, {})[site] = None
-    masks = {site.source for site in transformed.fused if site.kind == "mask"}
+    masks = {site.source: site.kind for site in transformed.fused if site.kind in ATTENTION_KINDS}
 
     def row(steps: list[Step]) -> Row:
         first = steps[0]
         if first in owners:
             return Row(tuple(steps), owners[first])
-        return Row((first,), None, tuple(declined.get(first.source, ())), first.is_attention and first.source in masks)
+        return Row(
+            (first,), None, tuple(declined.get(first.source, ())), masks.get(first.source, "") * first.is_attention
+        )
 
     return [Block(repeats, _merged(rows)) for repeats, rows in _folded([row(steps) for steps in grouped.values()])]
 

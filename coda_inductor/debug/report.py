@@ -58,7 +58,9 @@ def size(count: float) -> str:
 
 
 def _fused(site: Fused) -> Entry:
-    return {"kind": site.kind, **_place(site.source), "kernel": site.kernel}
+    return {"kind": site.kind, **_place(site.source), "kernel": site.kernel} | (
+        {"provider": site.provider} if site.provider else {}
+    )
 
 
 def _declined(site: Declined) -> Entry:

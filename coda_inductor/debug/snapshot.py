@@ -42,7 +42,8 @@ class Step:
 
     @property
     def is_attention(self) -> bool:
-        return self.operation == "scaled_dot_product_attention"
+        """A softmax over several heads' scores stands for one that is spelled out."""
+        return self.operation == "scaled_dot_product_attention" or (self.operation == "softmax" and len(self.shape) > 3)
 
 
 class Snapshot(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -46,15 +46,21 @@ class Cover:
         return Cover(frozenset(nodes) | shared, frozenset(node for node in inputs if isinstance(node, Node)), shared)
 
 
-def check(survey: Survey, cover: Cover, outputs: Iterable[Node], precision: torch.dtype) -> None:
-    """Raises a `Refusal` unless a call that computes in `precision` or better and returns `outputs` equals `cover`."""
+def check(
+    survey: Survey, cover: Cover, outputs: Iterable[Node], precision: torch.dtype, inert: Container[Node] = ()
+) -> None:
+    """Raises a `Refusal` unless a call that computes in `precision` or better and returns `outputs` equals `cover`.
+
+    The values of `inert` nodes cancel, so they may be rounded or detached.
+    """
     nodes, inputs = survey.ordered(cover.nodes), survey.ordered(cover.inputs - cover.nodes)
     results = frozenset(outputs)
     _check_modes(survey, nodes)
     _check_tensors([*inputs, *nodes])
     _check_memory(survey, nodes, inputs, results)
     for node in nodes:
-        _check_arithmetic(survey, node, precision)
+        if node not in inert:
+            _check_arithmetic(survey, node, precision)
         if node not in results and node not in cover.shared:
             _check_readers(survey, node, cover)
     _check_order(survey, cover, inputs, results)

@@ -21,7 +21,7 @@ _PURE = frozenset(
     add sub rsub mul neg abs floordiv floor_divide mod remainder minimum maximum clamp cumsum diff any all
     eq ne lt le gt ge and and_ or or_ xor invert logical_and logical_or logical_not where masked_fill
     getitem size view reshape expand repeat repeat_interleave unsqueeze squeeze transpose permute flatten cat stack
-    pad roll to bool int long float contiguous clone item
+    tensor scalar_tensor pad roll to bool int long float contiguous clone item
     """.split()  # noqa: SIM905
 )
 

@@ -61,6 +61,10 @@ SIGNATURES: dict[str, dict[str, Any]] = {
     "gather": _takes("input", "dim", "index"),
     "logsumexp": _takes("input", "dim", keepdim=False),
     "log_softmax": _takes("input", dim=None, _stacklevel=3, dtype=None),
+    "softmax": _takes("input", dim=None, _stacklevel=3, dtype=None),
+    "masked_fill": _takes("input", "mask", "value"),
+    "bmm": _takes("input", "mat2"),
+    "baddbmm": _takes("input", "batch1", "batch2", beta=1, alpha=1),
     "nll_loss": _takes("input", "target", **_LEGACY_LOSS),
     "cross_entropy": _takes("input", "target", **_LEGACY_LOSS, label_smoothing=0.0),
 }

@@ -7,7 +7,7 @@ from support import Traced, batch, tiny_llama
 from torch.profiler import ProfilerActivity, profile
 
 from coda_inductor.attention import constants, origin
-from coda_inductor.attention.inserted import as_rows, attend_unmasked
+from coda_inductor.attention.inserted import attend_unmasked
 from coda_inductor.attention.structure import spans
 from coda_inductor.graph.memory import Memory
 
@@ -49,12 +49,12 @@ def test_spans_are_the_masks_own_or_are_not_found(name, monkeypatch):
     recipes = []
 
     def backend(module, _):
-        recipes.append(origin.recipe(module.graph.output_node().all_input_nodes[0], Memory(module.graph)))
+        recipes.append(origin.recipe([module.graph.output_node().all_input_nodes[0]], Memory(module.graph)))
         return module
 
     mask = torch.compile((FOUND | NOT_FOUND)[name], backend=backend, fullgraph=True)()
     if name in FOUND:
-        assert torch.equal(constants.spans_of(*recipes), spans(as_rows(mask)))
+        assert torch.equal(constants.spans_of(*recipes), spans(constants._as_rows(mask)))
     else:
         assert constants.route(*recipes, N, N) is None
 

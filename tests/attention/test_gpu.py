@@ -4,21 +4,13 @@ import contextlib
 
 import pytest
 import torch
-from mask_cases import MASKS, OTHER_SHAPES, Rewriter, attention, operands, with_gradients
+from mask_cases import MASKS, OTHER_SHAPES, Rewriter, attention, classified, operands, routed, with_gradients
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from coda_inductor.attention.inserted import attend, classify
 from coda_inductor.attention.routes import served
 
 pytestmark = pytest.mark.gpu
 N = 300
-
-
-def routed(q, k, v, mask):
-    parts = classify([mask], q.shape[:2], "", [])
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    out = attend(q, k, v, parts, "", [], 0, scale=q.shape[3] ** -0.5, dtype=q.dtype, order=(0, 2, 1, 3))
-    return out.transpose(1, 2)
 
 
 def dense(q, k, v, mask):
@@ -101,12 +93,11 @@ def test_one_padded_query_in_a_batch_of_one():
 def test_only_the_classification_syncs(kind):
     mask = MASKS[kind][0](N).cuda()
     qkv = cuda_operands(mask)
-    expected, parts = routed(*qkv, mask), classify([mask], qkv[0].shape[:2], "", [])
+    expected, parts = routed(*qkv, mask), classified(qkv[0], mask)
     with no_syncs():
-        heads_first = (x.transpose(1, 2) for x in qkv)
-        out = attend(*heads_first, parts, "", [], 0, scale=0.125, dtype=torch.bfloat16, order=(0, 2, 1, 3))
+        out = routed(*qkv, mask, parts)
         out.backward(torch.ones_like(out))
-    assert torch.equal(out.transpose(1, 2), expected)
+    assert torch.equal(out, expected)
 
 
 def test_a_causal_mask_runs_the_kernels_of_is_causal():

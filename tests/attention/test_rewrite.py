@@ -12,8 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from coda_inductor.attention import ops
-from coda_inductor.attention.inserted import attend_one_query, attend_unmasked, copy_heads
-from coda_inductor.attention.rewrite import CACHEABLE
+from coda_inductor.attention.inserted import attend, attend_one_query, attend_unmasked, classify
 from coda_inductor.graph.nodes import example
 
 EXACT = {"rtol": 1e-11, "atol": 1e-11}
@@ -41,7 +40,11 @@ def agrees(function, qkv, *rest, then="eager", **options):
 
 
 def inserted(backend):
-    return [node for node in backend.graphs[-1].graph.nodes if node.target in set(CACHEABLE) - {copy_heads}]
+    return [
+        node
+        for node in backend.graphs[-1].graph.nodes
+        if node.target in (classify, attend, attend_unmasked, attend_one_query)
+    ]
 
 
 def band(n, width):
@@ -63,7 +66,7 @@ def test_broadcast_and_rectangular_masks(kind, dynamic):
 def test_a_static_causal_mask_becomes_is_causal(syncs):
     backend = agrees(lambda q, k, v: attention(q, k, v, band(q.shape[1], 99)), operands(N))
     (node,) = inserted(backend)
-    assert (node.target, node.kwargs["causal"], syncs) == (attend_unmasked, True, [])
+    assert (node.target, node.args[3], syncs) == (attend_unmasked, True, [])
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -158,7 +161,7 @@ def test_the_backward_keeps_neither_the_mask_nor_repeated_heads():
     compiled(*qkv, mask)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         out = compiled(*qkv, mask)
-    large = sorted(x.numel() for x in saved if x.numel() >= qkv[1].numel())
+    large = sorted(x.numel() for x in saved if x.numel() >= qkv[1].numel() and x.dtype != torch.int32)
     assert large == sorted(x.numel() for x in (*qkv, out))
 
 
@@ -231,9 +234,9 @@ def test_a_repeat_is_dropped_and_a_look_alike_is_kept(spelling):
 def test_keys_written_after_their_repeat_stay_repeated():
     def layer(q, k, v, mask):
         k = k.transpose(1, 2).clone()
-        keys, values = repeat(k, 2), repeat(v.transpose(1, 2), 2)
-        k[:, 0] = 1
-        return F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, mask)
+        first, keys, values = k[:, 0], repeat(k, 2), repeat(v.transpose(1, 2), 2)
+        first.fill_(1)
+        return F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, mask) + k.sum()
 
     assert example(inserted(agrees(layer, operands(N), mask_of("packed")))[-1].args[1]).shape[1] == 4
 
@@ -291,8 +294,8 @@ def test_a_symbolic_scale_and_dropout_are_guarded():
     for scale in (0.3, 0.6):
         assert_close(compiled(*qkv, mask, scale, 0.0), layer(*qkv, mask, scale, 0.0), **EXACT)
     assert backend.served() == {"segments": 2}
-    compiled(*qkv, mask, 0.6, 0.5)
-    assert (backend.outcomes()[-1], backend.served()) == ("mask-dropout", {})
+    assert not torch.allclose(compiled(*qkv, mask, 0.6, 0.5), layer(*qkv, mask, 0.6, 0.0))
+    assert (backend.outcomes(), backend.served()) == (["fused"] * 3, {"segments": 1})
 
 
 def _pinned(q, k, v, mask):
@@ -301,10 +304,8 @@ def _pinned(q, k, v, mask):
 
 
 DECLINED = {
-    "mask-additive": lambda q, k, v, mask: attention(q, k, v, mask.double()),
     "mask-shape": lambda q, k, v, mask: attention(q, k, v, torch.cat((mask, mask.mT, mask, mask), 1)),
     "mask-irregular": lambda q, k, v, mask: attention(q, k, v, band(N, 99) & (torch.arange(N) != 3)),
-    "mask-kernel": lambda q, k, v, mask: attention(q, k, v[..., :4], mask),
     "mask-kernel-pinned": _pinned,
 }
 

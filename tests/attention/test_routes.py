@@ -2,21 +2,15 @@
 
 import pytest
 import torch
-from mask_cases import BATCH, MASKS, OTHER_SHAPES, Rewriter, attention, operands, with_gradients
+from mask_cases import BATCH, MASKS, OTHER_SHAPES, Rewriter, attention, operands, routed, with_gradients
 from torch.testing import assert_close
 
-from coda_inductor.attention import bits
-from coda_inductor.attention.inserted import attend, classify
+from coda_inductor.attention.form import Form
+from coda_inductor.attention.kernels import dense
 from coda_inductor.attention.routes import served
 from coda_inductor.attention.structure import Route, recover, spans
 
 EXACT = {"rtol": 1e-11, "atol": 1e-11}
-
-
-def routed(q, k, v, mask):
-    parts = classify([mask], q.shape[:2], "", [])
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return attend(q, k, v, parts, "", [], 0, scale=8**-0.5, dtype=q.dtype, order=(0, 2, 1, 3)).transpose(1, 2)
 
 
 @pytest.fixture
@@ -81,22 +75,22 @@ def test_very_many_short_segments_stay_dense():
 @pytest.mark.parametrize("keys", [1, 8, 13])
 def test_bits_round_trip(keys):
     mask = torch.rand(2, 5, keys) < 0.5
-    packed = torch.empty(10 * bits.row_bytes(keys), dtype=torch.uint8)
-    bits.pack(mask, packed)
-    assert torch.equal(bits.bias(packed.view(2, 5, -1), keys, torch.bfloat16, -1.0)[:, 0] == 0, mask)
+    packed = torch.empty(10 * dense.row_bytes(keys), dtype=torch.uint8)
+    dense.pack(mask, packed)
+    assert torch.equal(dense.Dense(None, packed.view(2, 5, -1), (), None).keep(keys)[:, 0], mask)
 
 
 @pytest.mark.parametrize("kind", ["causal", "right-padded-lightly", "packed", "holes"])
 def test_ops_match_their_fake_kernels(kind):
     mask, (q, k, v) = MASKS[kind][0](9)[:, 0], (x.detach() for x in operands(9))
     checks = ("test_schema", "test_faketensor")
-    classified = ([mask], [spans(mask)], [BATCH, 9], "", [])
-    rest = (torch.ops.coda.classify(*classified), "", [], 0, 0.3)
-    out, lse = torch.ops.coda.attention(q, k, v, *rest, True)
+    measured = ([mask], [spans(mask)], [BATCH, 9, 9], "", [])
+    rest = ([*torch.ops.coda.classify(*measured), spans(mask)], [], "", [], 0, Form(0.3, trains=True).dumps())
+    results = torch.ops.coda.attention(q, k, v, *rest)
     for op, args in (
-        (torch.ops.coda.classify, classified),
-        (torch.ops.coda.attention, (q, k, v, *rest, True)),
-        (torch.ops.coda.attention_backward, (torch.randn_like(q), q, k, v, out, lse, *rest)),
+        (torch.ops.coda.classify, measured),
+        (torch.ops.coda.attention, (q, k, v, *rest)),
+        (torch.ops.coda.attention_backward, (torch.randn_like(q), q, k, v, *results, *rest)),
     ):
         assert set(torch.library.opcheck(op, args, test_utils=checks).values()) == {"SUCCESS"}
 

@@ -47,7 +47,7 @@ def opened():
 
 def test_layers_fold_and_a_region_leads_to_its_kernel(command, configured, opened, tmp_path, monkeypatch):
     monkeypatch.setenv("CODA_KERNELS", "triton")
-    assert command("explain", configured(attention_dropout=0.1), "--length", 64, "--dump", tmp_path / "dump")[0] == 0
+    assert command("explain", configured(attention_dropout=1.0), "--length", 64, "--dump", tmp_path / "dump")[0] == 0
     page = opened(tmp_path / "dump")
 
     assert page.locator(".layer h3").all_inner_texts() == ["Repeated 3 times"]
@@ -67,7 +67,7 @@ def test_layers_fold_and_a_region_leads_to_its_kernel(command, configured, opene
     assert "@triton.jit" in region.inner_text()
 
     card, row = page.locator(".decline"), page.locator(".layer .declined")
-    for expected in ("mask, 3 times", "mask-dropout", "dropout_p is 0.1", "Set the attention dropout to 0"):
+    for expected in ("mask, 3 times", "mask-dropout", "dropout_p is 1.0", "Set the attention dropout to 0"):
         assert expected in card.inner_text()
     assert "mask-dropout" in row.inner_text()
     colour = "element => getComputedStyle(element).backgroundColor"

@@ -58,7 +58,8 @@ class Block:
     lines: list = field(default_factory=list)
     results: list = field(default_factory=list)
     kinds: Counter = field(default_factory=Counter)
-    """The sites that it has as it was written."""
+    """The sites that it has as it was written, attention aside."""
+    spelled_out: int = 0
 
     def __str__(self):
         body = [*self.lines, f"return {', '.join(self.results)},"]
@@ -188,7 +189,7 @@ class _Writer(ast.NodeTransformer):
         q, k = (self.let(spelling.format(z, *tables)) for z in (q, k))
         self.block.kinds["rope"] += 1
         if self.pick([True, False]):
-            mixed = self.let(f"({q} @ {k}.transpose(2, 3) * 0.1).softmax(-1) @ {v}")
+            mixed = self.spelled_out(q, k, v, count)
         else:
             repeat = self.pick(
                 ["{0}.repeat_interleave(2, 1)", "{0}[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)"]
@@ -197,6 +198,22 @@ class _Writer(ast.NodeTransformer):
             mask = self.pick([None, self.tensor("mask", "rows", 1, "length", "length")])
             mixed = self.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {mask}, scale=0.1)")
         return self.residual(h, self.let(f"{mixed}.transpose(1, 2).flatten(2)"), count * 8)
+
+    def spelled_out(self, q, k, v, count):
+        products = ["{0} @ {1}.transpose(2, 3) * {2}", "torch.einsum('bhqd,bhkd->bhqk', {0} * {2}, {1})"]
+        scores = self.let(self.pick(products).format(q, k, self.number(0.1)))
+        scores = self.let(self.pick(["{0}", "torch.tanh({0} / 0.5) * 0.5"]).format(scores))
+        if self.pick([False, True]):
+            scores = self.let(f"{scores} + {self.tensor('weight', count, 1, 'length')}")
+        if hiding := self.pick([None, "{0}.masked_fill(~{1}, -1e35)", "{0} + torch.where({1}, 0.0, -1e35)"]):
+            scores = self.let(hiding.format(scores, self.tensor("mask", "rows", 1, "length", "length")))
+        if self.pick([False, True]):
+            sinks = self.let(f"{self.tensor('weight', count, 1, 1)}.expand(*{scores}.shape[:3], 1)")
+            weights = self.let(f"torch.cat([{scores}, {sinks}], -1).softmax(-1)[..., :-1]")
+        else:
+            weights = self.let(f"{scores}.softmax(-1)")
+        self.block.spelled_out += 1
+        return self.let(f"{weights} @ {v}")
 
     def head(self, h):
         (z,) = self.layers(h, 1, 8, head=True)

@@ -28,6 +28,8 @@ def test_a_block_as_written_fuses(pick):
     runs.assert_equal(runs.run(block, caller, backend), runs.run(block, caller))
     graphs = len(backend.results)
     assert backend.fused == {kind: count * graphs for kind, count in block.kinds.items()}, backend.declined
+    spelled_out = [site for result in backend.results for site in result.fused if site.kind == "attention"]
+    assert len(spelled_out) == block.spelled_out * graphs, [result.declined for result in backend.results]
 
 
 @examples(24)

@@ -1,0 +1,1 @@
+"""Other people's attention kernels, behind one calling convention, and the choice among them."""

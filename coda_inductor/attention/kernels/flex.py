@@ -1,0 +1,110 @@
+"""FlexAttention, for soft caps and biases. It skips hidden blocks, and never writes a mask out.
+
+It is compiled at its first use, since only then is a mask's route known. It has no public backward that takes a
+log-sum-exp, so the backward runs the forward again.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from coda_inductor import torch_private as private
+from coda_inductor.attention.kernels.problem import Kernel, Problem, Result, from_heads_first, heads_first
+
+_BLOCK = 128
+_NARROWEST = 16
+
+
+def _takes(problem: Problem) -> bool:
+    dense, (q, _, v, form) = problem.dense, problem[:4]
+    if dense is None or dense.exact or dense.as_given or form.dropout:
+        return False
+    return q.is_cuda and min(q.shape[3], v.shape[3]) >= _NARROWEST and bool(form.cap or dense.biases)
+
+
+def block_mask(spans: Tensor, bits: Tensor | None, queries: int, keys: int) -> BlockMask:
+    """`spans` and `bits` have every sequence and query."""
+    first, last = (
+        F.pad(side, (0, -queries % _BLOCK), value=none) for side, none in zip(spans, (keys, -1), strict=True)
+    )
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        inside = (first[batch, query] <= key) & (key <= last[batch, query])
+        return inside if bits is None else inside & ((bits[batch, query, key // 8].int() >> (key % 8)) & 1 == 1)
+
+    start = torch.arange(0, keys, _BLOCK, device=spans.device)
+    lows, highs = (side.unflatten(1, (-1, _BLOCK))[..., None].aminmax(dim=2) for side in (first, last))
+    some = (lows.min < start + _BLOCK) & (highs.max >= start)
+    whole = (lows.max <= start) & (highs.min >= start + _BLOCK - 1) & (bits is None)
+    edge = some & ~whole
+    lists: Any = [x for blocks in (edge, whole, edge.mT, whole.mT) for x in _listed(blocks)]
+    return BlockMask((queries, keys), *lists, (_BLOCK, _BLOCK), sees)  # type: ignore[call-arg]
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """The kernel finds a sequence's lists by the stride of the heads' axis, even though that has the size one."""
+    blocks = blocks.int().contiguous()
+    counts, places = blocks.sum(-1, dtype=torch.int32), blocks.argsort(dim=-1, descending=True, stable=True).int()
+    return counts.view(len(counts), 1, -1), places.view(len(places), 1, *places.shape[1:])
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, biases: Sequence[Tensor], scale: float, cap: float) -> Any:
+    def modified(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        score = torch.tanh(score / cap) * cap if cap else score
+        for bias, broadcast in zip(biases, broadcasts, strict=True):
+            score = (
+                score
+                + bias[(*(x * 0 if one else x for x, one in zip((batch, head, query), broadcast, strict=True)), key)]
+            )
+        return score
+
+    broadcasts = [[not size > 1 for size in bias.shape[:3]] for bias in biases]
+    qh, kh, vh = heads_first(q, k, v)
+    found: Any = flex_attention(qh, kh, vh, modified, mask, scale, enable_gqa=True, return_aux=AuxRequest(lse=True))
+    return from_heads_first(found[0], found[1].lse)
+
+
+@functools.cache
+def _compiled() -> Callable[..., Result]:
+    return torch.compile(attend, fullgraph=True)
+
+
+def _run(problem: Problem, operands: Sequence[Tensor]) -> Result:
+    """The block mask is made outside the compiled function, in which Inductor would choose its strides."""
+    assert problem.dense is not None
+    (q, k, v, *biases), (spans, bits, *_), form = operands, problem.dense, problem.form
+    grid = q.shape[:2]
+    mask = block_mask(spans.expand(2, *grid), None if bits is None else bits.expand(*grid, -1), grid[1], k.shape[1])
+    with private.compiling_many_variants():
+        return _compiled()(q, k, v, mask, biases, form.scale, form.cap)
+
+
+def _operands(problem: Problem) -> list[Tensor]:
+    assert problem.dense is not None
+    return [x.detach() for x in (*problem[:3], *problem.dense.biases)]
+
+
+def _forward(problem: Problem) -> Result:
+    with private.outside_the_dispatcher(grad=False):
+        return _run(problem, _operands(problem))
+
+
+def _backward(problem: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Sequence[Tensor]:
+    with private.outside_the_dispatcher(grad=True):
+        operands = _operands(problem)
+        wanted = [operands[i].requires_grad_() for i in (0, 1, 2, *(3 + i for i in problem.form.learned))]
+        again, own = _run(problem, operands)
+        if not problem.form.sinks:
+            return [x.contiguous() for x in torch.autograd.grad(again, wanted, grad)]
+        share = (own.detach() - lse).exp().nan_to_num(0.0)  # The output is `again` times this.
+        d_lse = (grad.float() * out.float()).sum(-1).permute(2, 0, 1) * (1 - share)
+        d_again = (grad * share.permute(1, 2, 0)[..., None]).to(grad.dtype)
+        return [x.contiguous() for x in torch.autograd.grad((again, own), wanted, (d_again, d_lse))]
+
+
+KERNEL = Kernel("flex-attention", _takes, _forward, _backward, optional=True)

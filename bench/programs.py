@@ -16,6 +16,7 @@ from coda_inductor.epilogue.language import gemm, store
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering import timing
 from coda_inductor.lowering.choice import Target
+from coda_inductor.lowering.run import Launch
 from coda_inductor.options import Options
 from coda_inductor.reparam.rewrite.apply import Record
 from coda_inductor.transform import transform
@@ -74,7 +75,11 @@ def _launches(sizes: Shape, training: bool) -> dict[str, tuple[list[Program], li
         model, ids = transformers.AutoModelForCausalLM.from_config(config, dtype=BF16), torch.zeros(2, 64).long()
         torch.compile(model, backend=backend, dynamic=False, fullgraph=True)(input_ids=ids, labels=ids, use_cache=False)
     torch.compiler.reset()
-    return {x.region: ([one.program for one in x.forward], [one.program for one in x.backward]) for x in records}
+    return {x.region: (_fused(x.forward), _fused(x.backward)) for x in records}
+
+
+def _fused(launches: tuple[Launch, ...]) -> list[Program]:
+    return [launch.program for launch in launches if launch.program.has_epilogue]
 
 
 def _stop(*_: object) -> None:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-Kind = Literal["rmsnorm", "layernorm", "residual", "gated", "activation", "rope", "loss", "mask", "attention"]
+Kind = Literal["rmsnorm", "layernorm", "residual", "gated", "activation", "rope", "loss", "mask", "attention", "rows"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 ATTENTION_KINDS: frozenset[Kind] = frozenset(("mask", "attention"))
-"""These go to other people's kernels, and the rest into our epilogues."""
+"""These go to other people's kernels."""
+EPILOGUE_KINDS: frozenset[Kind] = frozenset(KINDS) - ATTENTION_KINDS - {"rows"}
+"""These make up regions, in which alone ``rows`` acts."""
 
 
 class Source(NamedTuple):

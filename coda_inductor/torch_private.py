@@ -100,6 +100,10 @@ def is_plain_example(value: torch.Tensor) -> bool:
     return type(value) is FakeTensor and value.layout is torch.strided and not value.is_nested
 
 
+def has_data(value: torch.Tensor) -> bool:
+    return type(value) is torch.Tensor and not value.is_meta
+
+
 def write_count(value: torch.Tensor) -> int:
     """How often `value`, or a view of it, has been written in place."""
     return value._version

@@ -74,12 +74,14 @@ def transform(
 
     Unless it will be `wrapped`, the graph keeps its results, and all of them their gradients.
     """
-    trials = Trials(target or options.kernels, search=search)
+    trials = Trials(target or options.kernels, search=search, skips="rows" not in options.disable)
     bodies = list(_bodies(module, "", (), set()))
     twice = any(_differentiates_twice(body.graph) for _, body, _ in bodies)
     replays = Replays()
     memories = (
-        {} if options.disable >= set(KINDS) - {"attention"} else _memories([body for _, body, _ in bodies], replays)
+        {}
+        if options.disable >= set(KINDS) - {"attention", "rows"}
+        else _memories([body for _, body, _ in bodies], replays)
     )
     result = Transformed(Watch(module.graph))
     operations = [policies.remember(body, replays) for _, body, _ in bodies]
@@ -111,7 +113,16 @@ def transform(
     for (path, body, _), own in zip(bodies, operations, strict=True):
         policies.honour(body, own, {record.name: record.replaced for record in result.regions.get(path, ())})
     result.targets = trials.targets
+    result.fused += _rows(result)
     return result
+
+
+def _rows(result: Transformed) -> list[Fused]:
+    """The one site of a graph whose GEMMs skip rows. It stands at the first region's line."""
+    records = [record for records in result.regions.values() for record in records]
+    families = {launch.family for launch in result.launches if launch.program.skips and launch.program.a}
+    kernel = next((family for family in ("triton", "cute", "reference") if family in families), None)
+    return [Fused("rows", records[0].sites[0].source, kernel)] if kernel else []
 
 
 def _memories(bodies: list[GraphModule], replays: Replays) -> dict[GraphModule, Memory]:

@@ -11,7 +11,7 @@ from functorch.compile import make_boxed_func, min_cut_rematerialization_partiti
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from coda_inductor.findings import ATTENTION_KINDS
+from coda_inductor.findings import EPILOGUE_KINDS
 from coda_inductor.options import split
 from coda_inductor.reparam.rewrite.checkpoints import save_block_outputs
 from coda_inductor.transform import transform
@@ -78,7 +78,7 @@ def dumping(directory):
 def fused_in(directory):
     """For each graph, how many sites of each kind fused, attention aside."""
     graphs = json.loads((directory / "report.json").read_text())["graphs"]
-    return [Counter(site["kind"] for site in graph["fused"] if site["kind"] not in ATTENTION_KINDS) for graph in graphs]
+    return [Counter(site["kind"] for site in graph["fused"] if site["kind"] in EPILOGUE_KINDS) for graph in graphs]
 
 
 class Traced:
@@ -115,15 +115,13 @@ class Traced:
     def fused(self):
         """How many sites of each kind fused, attention aside."""
         return dict(
-            Counter(site.kind for result in self.results for site in result.fused if site.kind not in ATTENTION_KINDS)
+            Counter(site.kind for result in self.results for site in result.fused if site.kind in EPILOGUE_KINDS)
         )
 
     @property
     def declined(self):
         """The kind and code of each declined site, attention aside."""
-        return [
-            (s.kind, s.code.name) for result in self.results for s in result.declined if s.kind not in ATTENTION_KINDS
-        ]
+        return [(s.kind, s.code.name) for result in self.results for s in result.declined if s.kind in EPILOGUE_KINDS]
 
     @property
     def regions(self):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import llama_counts
 
-from coda_inductor.findings import ATTENTION_KINDS
+from coda_inductor.findings import EPILOGUE_KINDS
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -45,4 +45,4 @@ def test_the_fine_tune_fuses_and_follows_eager(tmp_path, monkeypatch):
     assert len(eager) == 6
     assert run() == pytest.approx(eager, rel=2e-2 if torch.cuda.is_available() else 1e-4)
     (graph,) = json.loads((tmp_path / "report.json").read_text())["graphs"]
-    assert Counter(site["kind"] for site in graph["fused"] if site["kind"] not in ATTENTION_KINDS) == llama_counts(1)
+    assert Counter(site["kind"] for site in graph["fused"] if site["kind"] in EPILOGUE_KINDS) == llama_counts(1)

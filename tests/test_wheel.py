@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from coda_inductor.findings import ATTENTION_KINDS
+from coda_inductor.findings import EPILOGUE_KINDS
 
 ROOT = Path(__file__).parent.parent
 
@@ -72,6 +72,6 @@ def test_the_main_job_runs_from_the_wheel_with_no_import(wheel, tmp_path):
 
     assert Path(location.splitlines()[-1]).is_relative_to(packages)
     [graph] = json.loads((tmp_path / "dump" / "report.json").read_text())["graphs"]
-    kinds = Counter(site["kind"] for site in graph["fused"] if site["kind"] not in ATTENTION_KINDS)
+    kinds = Counter(site["kind"] for site in graph["fused"] if site["kind"] in EPILOGUE_KINDS)
     assert kinds == {"rmsnorm": 3, "residual": 2, "gated": 1, "rope": 1, "loss": 1}
     assert "explain" in run(home / "bin" / "coda-inductor", "--help", cwd=tmp_path)

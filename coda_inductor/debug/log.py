@@ -6,7 +6,7 @@ from collections import Counter
 from torch.fx import GraphModule
 
 from coda_inductor import torch_private as private
-from coda_inductor.findings import ATTENTION_KINDS, Declined
+from coda_inductor.findings import EPILOGUE_KINDS, Declined
 from coda_inductor.graph.codes import RETURNED
 from coda_inductor.graph.nodes import describe
 from coda_inductor.options import Options
@@ -63,10 +63,10 @@ class Log:
             self._warn("nothing", f"coda fused nothing into the linear layers. {self._unfused}")
 
     def _linear_layers(self, module: GraphModule, options: Options, transformed: Transformed) -> None:
-        declined = [site for site in transformed.declined if site.kind not in ATTENTION_KINDS]
+        declined = [site for site in transformed.declined if site.kind in EPILOGUE_KINDS]
         if private.is_cut_by_ddp(module):
             self._warn("ddp", _DDP)
-        elif transformed.regions or options.disable - ATTENTION_KINDS:
+        elif transformed.regions or options.disable & EPILOGUE_KINDS:
             return
         elif not self._has_fused:
             self._unfused = self._unfused or _likely_cause(declined)

@@ -7,12 +7,15 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coda_inductor.epilogue.language import Expr, Result, dtype_name, ordered
-from coda_inductor.epilogue.program import ITEMSIZE, Op, Operand, Output, Part, Program, Role
+from coda_inductor.epilogue.program import ITEMSIZE, Axis, Op, Operand, Output, Part, Program, Role
 
 
-def build(*parts: Sequence[Result]) -> tuple[Program, list[Tensor]]:
-    """One launch that computes each of `parts`. Only what their results depend on is kept, and only once."""
-    builder = _Builder()
+def build(*parts: Sequence[Result], blocks: Tensor | None = None, along: Axis = "rows") -> tuple[Program, list[Tensor]]:
+    """One launch that computes each of `parts`. Only what their results depend on is kept, and only once.
+
+    With a list of live `blocks`, it skips the others.
+    """
+    builder = _Builder(any_depth=blocks is not None and along == "depth")
     built = [builder.part(results) for results in parts]
     if len({len(part.b) for part in built}) != 1:
         raise ValueError("a launch needs at least one part, and the same number of accumulators in each")
@@ -23,11 +26,18 @@ def build(*parts: Sequence[Result]) -> tuple[Program, list[Tensor]]:
             raise ValueError(f"a {operand.role} operand has {tensor.shape[0]} rows, where the launch has {rows}")
     reduced = program.precision
     typed = (p._replace(outputs=tuple(o._replace(dtype=o.dtype or reduced) for o in p.outputs)) for p in built)
-    return program._replace(parts=tuple(typed)), builder.tensors
+    program = program._replace(parts=tuple(typed))
+    if blocks is None:
+        return program, builder.tensors
+    if along == "depth" and program.has_epilogue:
+        raise ValueError("a launch that skips along the depth stores one plain product")
+    listed = (*program.operands, Operand("blocks", "int32", 0))
+    return program._replace(operands=listed, skips=along), [*builder.tensors, blocks]
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, any_depth: bool) -> None:
+        self._any_depth = any_depth
         self.operands: list[Operand] = []
         self.tensors: list[Tensor] = []
         self.a: tuple[int, ...] = ()
@@ -73,7 +83,7 @@ class _Builder:
             if not transposed and not _unit(tensor, -1):
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
             self._known[key] = len(self.operands)
-            width = 1 if role == "row" else int(tensor.shape[-1])
+            width = 0 if self._any_depth else 1 if role == "row" else int(tensor.shape[-1])
             self.operands.append(Operand(role, dtype_name(tensor.dtype), width, transposed))
             self.tensors.append(tensor)
         return self._known[key]

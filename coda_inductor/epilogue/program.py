@@ -21,6 +21,11 @@ argument       i                           only in a `Formula`: the formula's i-
 =============  ==========================  =======================================================================
 
 and the elementwise maps of `ARITY`, which mean what PyTorch's functions of those names mean, NaN included.
+
+A program may *skip*. Its last operand then lists which blocks of `BLOCK` positions are live (see `blocks`), along:
+
+- ``rows``: in a dead block of M no operand is read, and every output's value is zero;
+- ``depth``: a dead block of K is left out of the one product that it stores. K is then known only at run time.
 """
 
 from __future__ import annotations
@@ -31,7 +36,8 @@ from typing import Any, Literal, NamedTuple
 
 from coda_inductor.tree import record
 
-Role = Literal["a", "b", "tile", "row", "column", "partials"]
+Role = Literal["a", "b", "tile", "row", "column", "partials", "blocks"]
+Axis = Literal["rows", "depth"]
 Sink = Literal["store", "row_sum", "column_sum", "row_logsumexp"]
 
 UNARY = ("neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos")
@@ -42,7 +48,8 @@ ARITY: dict[str, int] = {
 }
 LOADS = ("tile", "row", "column")
 ITEMSIZE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
-_SHAPES = {"b": "N, {}", "row": "M", "column": "{}", "partials": "{}, M"}
+BLOCK = 128
+_SHAPES = {"b": "N, {}", "row": "M", "column": "{}", "partials": "{}, M", "blocks": "..."}
 
 
 @record
@@ -76,7 +83,8 @@ class Operand(NamedTuple):
     """An input. A, tiles: ``[M, width]``. B: ``[N, width]``. A row vector: ``[M]``. A column vector: ``[width]``.
 
     The last axis has stride 1, unless the operand is `transposed` (A and B only), when the first one has. The other
-    stride is free. Partials are a row vector that is yet to be summed: ``[width, M]``, contiguous.
+    stride is free. Partials are a row vector that is yet to be summed: ``[width, M]``, contiguous. A width of zero
+    is known only at run time.
     """
 
     role: Role
@@ -108,11 +116,19 @@ class Program(NamedTuple):
     operands: tuple[Operand, ...]
     a: tuple[int, ...]
     parts: tuple[Part, ...]
+    skips: Axis | None = None
+    shares: int = 1
+    """Along the depth: how many stretches of the live blocks a kernel sums apart, so that there are enough tiles."""
 
     @property
     def precision(self) -> str:
         """The dtype of the values and of the reductions."""
         return "float64" if any(operand.dtype == "float64" for operand in self.operands) else "float32"
+
+    @property
+    def has_epilogue(self) -> bool:
+        """Whether it does more than store one product."""
+        return [len(part.ops + part.outputs) for part in self.parts] != [2] or len(self.a) != 1
 
     @property
     def row_operand(self) -> int:
@@ -134,7 +150,7 @@ class Program(NamedTuple):
 
     @staticmethod
     def loads(text: str) -> Program:
-        operands, a, parts = from_text(text)
+        operands, a, parts, skips, shares = from_text(text)
         return Program(
             tuple(Operand(*operand) for operand in operands),
             a,
@@ -142,13 +158,16 @@ class Program(NamedTuple):
                 Part(width, b, tuple(Op(*op) for op in ops), tuple(Output(*output) for output in outputs))
                 for width, b, ops, outputs in parts
             ),
+            skips,
+            shares,
         )
 
     def __str__(self) -> str:
         lines = []
         for i, operand in enumerate(self.operands):
-            shape = _SHAPES.get(operand.role, "M, {}").format(operand.width)
+            shape = _SHAPES.get(operand.role, "M, {}").format(operand.width or "K")
             lines.append(f"{self._name(i)}: {operand.dtype}[{shape}]" + "  # transposed" * operand.transposed)
+        lines += [f"skip({self.skips})"] if self.skips else []
         for part in self.parts:
             lines.append(f"with part(N={part.width}):")
             lines += [f"    v{i} = {self._spell(part, op)}" for i, op in enumerate(part.ops)]

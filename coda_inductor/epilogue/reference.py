@@ -1,15 +1,34 @@
 """The PyTorch reading of a program. It defines what the kernels compute, and Inductor compiles it on other devices."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from coda_inductor.epilogue import blocks
 from coda_inductor.epilogue.program import Formula, Op, Pairing, Part, Program
 
 
 def evaluate(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs of every part, in order."""
+    """The outputs of every part, in order. A program that skips reads its list on the host, and cannot be traced."""
+    if not program.skips:
+        return _whole(program, operands)
+    size = operands[program.row_operand].shape[program.skips == "depth"]
+    live = blocks.positions(operands[-1], size)
+    if len(live) == size:
+        return _whole(program, operands)
+    axes = {"a": 1, "b": 1} if program.skips == "depth" else {"a": 0, "tile": 0, "row": 0}
+    pairs = zip(program.operands, operands, strict=True)
+    results = _whole(program, [x.index_select(axes[o.role], live) if o.role in axes else x for o, x in pairs])
+    for i, (width, output) in enumerate((part.width, output) for part in program.parts for output in part.outputs):
+        if program.skips == "rows" and output.sink != "column_sum":
+            of_zeros = math.log(width) if output.sink == "row_logsumexp" else 0.0
+            results[i] = results[i].new_full((size, *results[i].shape[1:]), of_zeros).index_copy_(0, live, results[i])
+    return results
+
+
+def _whole(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
     results = []
     for part in program.parts:
         reader = _Reader(program, part, operands)

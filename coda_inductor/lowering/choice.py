@@ -40,6 +40,13 @@ class Target(NamedTuple):
     """How many rows to expect where their number is symbolic. None for many."""
     device: str = ""
     """Its name, if it is neither the CPU nor an NVIDIA GPU."""
+    skips: bool = False
+    """Whether launches may skip dead rows."""
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether anything but the reference runs."""
+        return self.kernels != "reference" and (self.kernels != "auto" or self.capability is not None)
 
     @staticmethod
     def on(device: torch.device, kernels: str) -> Target:
@@ -60,7 +67,7 @@ def choose(program: Program, rows: int | None, target: Target) -> Plan | None:
         raise Refusal(codes.DEVICE, f"the model is on {target.device}")
     if target.kernels == "auto" and (target.capability or _AMPERE) < _AMPERE:
         raise Refusal(codes.DEVICE, f"the GPU is sm_{target.capability}")
-    if target.kernels == "reference" or (target.kernels == "auto" and target.capability is None):
+    if not target.has_kernels:
         return None
     capability = target.capability or _AMPERE  # Triton's interpreter
     if target.kernels == "triton" or not program.a:
@@ -70,7 +77,7 @@ def choose(program: Program, rows: int | None, target: Target) -> Plan | None:
     dtype = program.operands[program.a[0]].dtype
     if dtype not in ("bfloat16", "float16"):
         raise Refusal(codes.DTYPE, f"the GEMM is in {dtype}")
-    if capability == HOPPER and (rows is None or rows > FEW_ROWS) and _cute_works():
+    if capability == HOPPER and (rows is None or rows > FEW_ROWS or program.skips == "depth") and _cute_works():
         try:
             return family("cute").plan(program, rows, capability)._replace(replaceable=True)
         except Refusal as refusal:

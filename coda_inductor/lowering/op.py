@@ -2,8 +2,11 @@
 
 The program and its plan travel as text, so a graph from a warm cache needs nothing that tracing registered.
 ``coda::launch_into`` is the same, but fills outputs that it is given, and ``coda::launch_one`` returns no list.
+``coda::launch_at`` writes into some rows of a matrix.
 """
 
+import functools
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +14,7 @@ import torch
 from torch import Tensor
 
 from coda_inductor import torch_private as private
+from coda_inductor.epilogue import blocks, reference
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering import choice
 from coda_inductor.lowering.choice import family
@@ -46,12 +50,15 @@ class Kernel:
 
     def allocate(self, operands: Sequence[Tensor]) -> list[Tensor]:
         like = operands[self._row_operand]
-        rows, shape = like.shape[0], self.plan.shape
-        return [like.new_empty(shape(part, output, rows), dtype=dtype) for part, output, dtype in self._outputs]
+        sizes, shape = (like.shape[0], self.program.shares), self.plan.shape
+        return [like.new_empty(shape(part, output, *sizes), dtype=dtype) for part, output, dtype in self._outputs]
 
     def fill(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         like = operands[self._row_operand]
         if not like.shape[0]:
+            return
+        if self.program.skips == "depth" and not like.shape[1]:
+            outputs[0].zero_()
             return
         device = like.get_device()
         if device >= 0 and device != torch.cuda.current_device():
@@ -97,8 +104,9 @@ class Kernel:
 def finish(program: Program, buffers: Sequence[Tensor]) -> list[Tensor]:
     """Combines the tiles' partial results. Inductor fuses this with whatever reads them."""
     sinks = [output.sink for part in program.parts for output in part.outputs]
+    whole = "store" if program.shares == 1 else None
     return [
-        buffer if sink == "store" else buffer.logsumexp(0) if sink == "row_logsumexp" else buffer.sum(0)
+        buffer if sink == whole else buffer.logsumexp(0) if sink == "row_logsumexp" else buffer.sum(0)
         for sink, buffer in zip(sinks, buffers, strict=True)
     ]
 
@@ -107,15 +115,23 @@ kernels: dict[tuple[str, str], Kernel] = {}
 """Every kernel that this process has traced or run."""
 
 
+_program = functools.cache(Program.loads)
+
+
 def _kernel(program: str, plan: str) -> Kernel:
     key = (program, plan)
     return kernels.get(key) or kernels.setdefault(key, Kernel(Program.loads(program), Plan.loads(plan)))
 
 
 def _flops(operands: Sequence[Tensor], text: str) -> int:
-    program = Program.loads(text)
+    """Skipped blocks are left out, unless the tensors are fake."""
+    program = _program(text)
     columns = sum(part.width * len(part.b) for part in program.parts)
-    return 2 * columns * sum(operands[a].numel() for a in program.a)
+    shapes = [list(operands[a].shape) for a in program.a]
+    for shape in shapes if program.skips and private.has_data(operands[-1]) else ():
+        axis = int(program.skips == "depth")
+        shape[axis] = len(blocks.positions(operands[-1], shape[axis]))
+    return 2 * columns * sum(rows * depth for rows, depth in shapes)
 
 
 @define(
@@ -143,3 +159,57 @@ def launch_one(operands: Sequence[Tensor], program: str, plan: str) -> Tensor:
 )
 def launch_into(operands: Sequence[Tensor], outputs: Sequence[Tensor], program: str, plan: str) -> None:
     _kernel(program, plan).fill(operands, outputs)
+
+
+@define(
+    "(Tensor(a!) out, int start, Tensor[] operands, str program, str plan) -> ()",
+    lambda out, start, operands, program, plan: None,
+    flops=lambda out, start, operands, program, plan: _flops(operands, program),
+    strides=torch.Tag.flexible_layout,  # or Inductor computes an operand that the calls share once for each of them
+)
+def launch_at(out: Tensor, start: int, operands: Sequence[Tensor], program: str, plan: str) -> None:
+    """Writes a lone product into the rows of `out` from `start`, which costs no copy. With no plan, the reference's."""
+    rows, own = out[start : start + operands[0].shape[0]], _program(program)
+    if not plan:
+        rows.copy_(evaluate(operands, program)[0])
+        return
+    pairs = zip(own.operands, operands, strict=True)
+    operands = [x.t().contiguous().t() if operand.transposed else x.contiguous() for operand, x in pairs]
+    if own.shares == 1 and rows.is_contiguous():
+        _kernel(program, plan).fill(operands, [rows])
+    else:
+        rows.copy_(finish(own, _kernel(program, plan)(operands))[0])
+
+
+def _evaluated(operands: Sequence[Tensor], text: str) -> list[Tensor]:
+    program = _program(text)
+    like, outputs = operands[program.row_operand], ((part, out) for part in program.parts for out in part.outputs)
+    rows = like.shape[0]
+    return [
+        like.new_empty(
+            {"store": (rows, part.width), "column_sum": (part.width,)}.get(out.sink, (rows,)),
+            dtype=getattr(torch, out.dtype),
+        )
+        for part, out in outputs
+    ]
+
+
+@define("(Tensor[] operands, str program) -> Tensor[]", _evaluated, flops=_flops)
+def evaluate(operands: Sequence[Tensor], program: str) -> list[Tensor]:
+    """The reference of a program that skips. Its sizes depend on values, so Inductor cannot compile it."""
+    with private.without_autocast():
+        return reference.evaluate(_program(program), operands)
+
+
+@define(
+    "(Tensor[] tensors, bool by_kernel) -> Tensor",
+    lambda tensors, by_kernel: tensors[0].new_empty(1 + blocks.count(tensors[0].shape[0]), dtype=torch.int32),
+)
+def nonzero_blocks(tensors: Sequence[Tensor], by_kernel: bool) -> Tensor:
+    """`blocks.nonzero` of contiguous vectors and matrices."""
+    return _scanner()(tensors) if by_kernel else blocks.nonzero(tensors)
+
+
+@functools.cache
+def _scanner() -> Any:
+    return importlib.import_module("coda_inductor.lowering.triton.blocks").nonzero

@@ -11,6 +11,8 @@ from coda_inductor.epilogue.program import Output, Part, Program, as_text, from_
 
 FEW_ROWS = 64
 """With at most this many, a GEMM's time is that of reading its B operands."""
+SHARED_ROWS = 16
+"""A product that is summed in shares has a multiple of this many rows, so that no warp's store spans two shares."""
 
 Launcher = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 """Takes the operands and the outputs, and fills the outputs on the current stream. There is at least one row."""
@@ -30,10 +32,10 @@ class Plan(NamedTuple):
     replaceable: bool = False
     """Whether Triton may run the program instead, should this family fail to."""
 
-    def shape(self, part: Part, output: Output, rows: int) -> tuple[int, int]:
+    def shape(self, part: Part, output: Output, rows: int, shares: int = 1) -> tuple[int, ...]:
         """The shape of the contiguous buffer that a kernel fills. A reduction is finished along its first axis."""
         if output.sink == "store":
-            return rows, part.width
+            return (rows, part.width) if shares == 1 else (shares, rows, part.width)
         if output.sink == "column_sum":
             return (rows + self.rows - 1) // self.rows * self.bands, part.width
         return -(-part.width // self.columns), rows

@@ -1,21 +1,25 @@
 """Runs epilogue expressions. This is Python that tracing goes through; only ``coda::launch`` stays in the graph."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.build import build
-from coda_inductor.epilogue.language import Result
-from coda_inductor.epilogue.program import Program
+from coda_inductor.epilogue.language import Result, gemm, store
+from coda_inductor.epilogue.program import BLOCK, Program
 from coda_inductor.lowering import search
 from coda_inductor.lowering.choice import Target, choose, family
 from coda_inductor.lowering.op import finish
-from coda_inductor.lowering.plan import FEW_ROWS, Plan
+from coda_inductor.lowering.plan import FEW_ROWS, SHARED_ROWS, Plan
+
+_TILE, _PROCESSORS, _USUAL_DEPTH, _MOST_SHARES = (128, 256), 132, 8192, 16
+_SHARE_STEPS, _FINISH_STEPS = 900, 300
 
 
 class Launch(NamedTuple):
@@ -43,23 +47,68 @@ def recording() -> Iterator[list[Launch]]:
         _recorded.reset(token)
 
 
-def run(target: Target, *parts: Sequence[Result]) -> list[list[Tensor]]:
+def run(target: Target, *parts: Sequence[Result], blocks: Tensor | None = None) -> list[list[Tensor]]:
     """The results of each of `parts`, from one launch. Call it with autograd and autocast off.
 
-    Raises a `Refusal` if no kernel of `target` should run them.
+    It skips the rows that a list of `blocks` has as dead. Raises a `Refusal` if no kernel of `target` should run it.
     """
-    program, operands = build(*parts)
+    program, operands = build(*parts, blocks=blocks)
+    flat = iter(_results(program, operands, _planned(program, operands, target)))
+    return [[next(flat) for _ in part] for part in parts]
+
+
+def live_blocks(target: Target, tensors: Sequence[Tensor]) -> Tensor:
+    """The list of the blocks of rows in which any of `tensors` holds anything but zero."""
+    return torch.ops.coda.nonzero_blocks([x.contiguous() for x in tensors], target.has_kernels)
+
+
+def sum_over_blocks(target: Target, a: Tensor, b: Tensor, blocks: Tensor, into: tuple[Tensor, int] | None) -> Any:
+    """``a.T @ b`` over the live `blocks` of their rows. It may be written `into` a tensor, from the given row on."""
+    height, width = int(a.shape[1]), int(b.shape[1])
+    if into is None and height < min(width, BLOCK):  # A tile is filled more easily along N.
+        return sum_over_blocks(target, b, a, blocks, None).t().contiguous()
+    shares = _shares(height, width, a.shape[0]) if target.has_kernels else 1
+    product = store(gemm((a.t(), b.t())), a.dtype if shares == 1 else torch.float32)
+    program, operands = build([product], blocks=blocks, along="depth")
+    program = program._replace(shares=shares)
+    plan = _planned(program, operands, target)
+    if into is None:
+        return _results(program, operands, plan)[0].to(a.dtype)
+    return torch.ops.coda.launch_at(*into, operands, program.dumps(), plan.dumps() if plan else "")
+
+
+def _shares(height: int, width: int, depth: int) -> int:
+    """As many as fill the GPU's waves best. Each costs a round trip of the result in fp32."""
+    tiles = -(-height // _TILE[0]) * -(-width // _TILE[1])
+    depth = depth if isinstance(depth, int) else _USUAL_DEPTH
+
+    def time(shares: int) -> float:
+        """In steps along K. A round trip through memory takes about as long as `_SHARE_STEPS` on every processor."""
+        trips = (shares > 1) * (
+            _FINISH_STEPS + _SHARE_STEPS * shares * height * width / (_PROCESSORS * math.prod(_TILE))
+        )
+        return -(-tiles * shares // _PROCESSORS) * -(-depth // (shares * BLOCK)) * BLOCK + trips
+
+    return 1 if height % SHARED_ROWS else min(range(1, _MOST_SHARES + 1), key=time)
+
+
+def _planned(program: Program, operands: Sequence[Tensor], target: Target) -> Plan | None:
     size = operands[program.row_operand].shape[0]
     rows = size if isinstance(size, int) else None
     plan = choose(program, target.rows if rows is None else rows, target)
-    if target.search and target.capability and plan and program.a and rows and rows > FEW_ROWS:
+    searched = target.search and program.a and program.skips != "depth"
+    if searched and target.capability and plan and rows and rows > FEW_ROWS:
         others = family(plan.family).candidates(program, rows, target.capability)
         plans = [other._replace(replaceable=plan.replaceable) for other in others]
         plan = search.fastest(program, rows, tuple(dict.fromkeys((plan, *plans))))
     if (launches := _recorded.get()) is not None:
         launches.append(Launch(program, plan, rows))
-    if plan is None:
-        flat = iter(reference.evaluate(program, operands))
-    else:
-        flat = iter(finish(program, torch.ops.coda.launch(operands, program.dumps(), plan.dumps())))
-    return [[next(flat) for _ in part] for part in parts]
+    return plan
+
+
+def _results(program: Program, operands: Sequence[Tensor], plan: Plan | None) -> list[Tensor]:
+    if plan is not None:
+        return finish(program, torch.ops.coda.launch(operands, program.dumps(), plan.dumps()))
+    return (
+        torch.ops.coda.evaluate(operands, program.dumps()) if program.skips else reference.evaluate(program, operands)
+    )

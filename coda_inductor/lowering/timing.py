@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from coda_inductor.epilogue import blocks
 from coda_inductor.epilogue.program import Program
 
 Name = TypeVar("Name", bound=Hashable)
@@ -18,11 +19,19 @@ _HOST_BOUND_MS = 0.12
 _GRAPHED_CALLS = 20
 
 
-def operands(program: Program, rows: int, device: str = "cuda") -> list[Tensor]:
-    """Random operands, from a generator of their own. Zeros would draw less power, and so run faster."""
+def operands(program: Program, rows: int, device: str = "cuda", depth: int = 0) -> list[Tensor]:
+    """Random operands, from a generator of their own. Zeros would draw less power, and so run faster.
+
+    All blocks are live. `depth` is for a program that takes K at run time.
+    """
     generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
     tensors = []
     for i, (role, dtype, width, transposed) in enumerate(program.operands):
+        if role == "blocks":
+            count = blocks.count(depth if program.skips == "depth" else rows)
+            tensors.append(torch.arange(-1, count, dtype=torch.int32, device=device).remainder(count + 1))
+            continue
+        width = width or depth
         shape = {"row": (rows,), "column": (width,)}.get(role, (program.heights.get(i, rows), width))
         tensor = torch.empty(shape[:: -1 if transposed else 1], dtype=getattr(torch, dtype), device=device)
         if role in ("a", "b"):

@@ -6,7 +6,7 @@ from support import llama_counts
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from coda_inductor import torch_private
-from coda_inductor.findings import ATTENTION_KINDS
+from coda_inductor.findings import EPILOGUE_KINDS
 
 SIZES = ("--batch", 2, "--length", 16, "--steps", 2, "--dtype", "float32")
 
@@ -22,9 +22,7 @@ def test_a_saved_model_agrees_with_eager(command, configured, monkeypatch):
 
     result = json.loads(out)
     assert (status, result["agrees"], list(result["contenders"])) == (0, True, ["eager", "inductor", "coda"])
-    assert {row["kind"]: row["fused"] for row in result["kinds"] if row["kind"] not in ATTENTION_KINDS} == llama_counts(
-        1
-    )
+    assert {row["kind"]: row["fused"] for row in result["kinds"] if row["kind"] in EPILOGUE_KINDS} == llama_counts(1)
     ours = result["contenders"]["coda"]
     assert 0 < ours["error"]["worst_gradient"] < 1e-4
     assert ours["median_ms"] > 0

@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import llama_counts
 
-from coda_inductor.findings import ATTENTION_KINDS
+from coda_inductor.findings import EPILOGUE_KINDS
 
 SIZES = ("--batch", 4, "--length", 512)
 
@@ -18,7 +18,7 @@ def explained(command, *arguments):
 
 
 def by_kind(result, key):
-    return {row["kind"]: row[key] for row in result["kinds"] if row[key] and row["kind"] not in ATTENTION_KINDS}
+    return {row["kind"]: row[key] for row in result["kinds"] if row[key] and row["kind"] in EPILOGUE_KINDS}
 
 
 def assert_one_line(result, *words):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import batch, counting_batches, error, error_ratios, llama_counts, tiny_llama, train
 
-from coda_inductor.findings import ATTENTION_KINDS
+from coda_inductor.findings import EPILOGUE_KINDS
 from tests.gpu.rig import DEVICE, FAMILIES, gemm_launches
 
 pytestmark = pytest.mark.gpu  # too slow to rehearse
@@ -32,7 +32,7 @@ def test_a_step_is_as_exact_as_eager(model, family, tmp_path):
     ratios = error_ratios(model, compiled, **batch(model, ROWS, LENGTH))
 
     (graph,) = json.loads((tmp_path / "report.json").read_text())["graphs"]
-    sites = [site for site in graph["fused"] if site["kind"] not in ATTENTION_KINDS]
+    sites = [site for site in graph["fused"] if site["kind"] in EPILOGUE_KINDS]
     assert Counter(site["kind"] for site in sites) == llama_counts()
     assert {site["kernel"] for site in sites} == {family}
     assert gemm_launches() - before == {family: 2 * (4 + 3) + 1 + 3}  # layers' forward and backward; head; its chunks

@@ -33,6 +33,7 @@ from coda_inductor.epilogue.language import (
     tile,
 )
 from coda_inductor.epilogue.program import ARITY, Pairing
+from coda_inductor.lowering import timing
 from coda_inductor.lowering.op import Kernel, finish
 from coda_inductor.reparam.algebra.gating import Gating
 
@@ -394,6 +395,8 @@ class Shipped(NamedTuple):
         def operand(i, role, dtype, width, transposed):
             if role in ("a", "b"):
                 return d.a(width, transposed) if role == "a" else d.b(program.heights[i], width, transposed)
+            if role == "blocks":
+                return timing.operands(program, d.rows, device)[i]
             if role == "tile":
                 return d.matrix(d.rows, width, 128, 2, getattr(torch, dtype))
             return d.vector(d.rows if role == "row" else width, 0.5, getattr(torch, dtype)).add_(1)

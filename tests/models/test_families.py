@@ -9,7 +9,7 @@ from support import Traced, step
 
 from bench import families
 from bench.tiny_models import tiny_batch, tiny_model
-from coda_inductor.findings import ATTENTION_KINDS
+from coda_inductor.findings import EPILOGUE_KINDS
 
 LLAMA = {"rmsnorm": 3, "rope": 1, "gated": 1, "residual": 2, "loss": 1}
 SANDWICH = LLAMA | {"rmsnorm": 5}
@@ -64,7 +64,7 @@ def test_family_through_inductor(family, tmp_path):
     found = step(model, call=compiled, **tiny_batch())
     assert families.worst_error(found, step(model, **tiny_batch()))[0] < families.TOLERANCE
     (graph,) = json.loads((tmp_path / "report.json").read_text())["graphs"]
-    assert Counter(site["kind"] for site in graph["fused"] if site["kind"] not in ATTENTION_KINDS) == fused
+    assert Counter(site["kind"] for site in graph["fused"] if site["kind"] in EPILOGUE_KINDS) == fused
 
 
 def test_lora():

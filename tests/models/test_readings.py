@@ -10,7 +10,7 @@ from support import Traced, step
 
 from bench import families
 from bench.tiny_models import tiny_batch, tiny_model
-from coda_inductor.findings import ATTENTION_KINDS
+from coda_inductor.findings import EPILOGUE_KINDS
 from coda_inductor.lowering.choice import Target, family
 
 pytest.importorskip("triton")
@@ -36,6 +36,6 @@ def test_hopper_gets_cute_kernels(name, region):
     model = tiny_model(name, **options, hidden_size=256, vocab_size=256, head_dim=64, max_position_embeddings=128)
     backend = traced_with_kernels(model.bfloat16(), Target("auto", 90), length=64)
     assert backend.fused == fused
-    assert {site.kernel for site in backend.results[0].fused if site.kind not in ATTENTION_KINDS} == {"cute"}
+    assert {site.kernel for site in backend.results[0].fused if site.kind in EPILOGUE_KINDS} == {"cute"}
     program, plan, _ = next(record for record in backend.regions if record.region == region).forward[0]
     assert "wgmma" in family("cute").binary(program, plan, 90).ptx

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import Traced, batch, check, counting_batches, error, llama_counts, tiny_llama, traced_only, train
 
-from coda_inductor.findings import ATTENTION_KINDS
+from coda_inductor.findings import EPILOGUE_KINDS
 from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam.rewrite import trial
 
@@ -69,7 +69,7 @@ def saved_activations(backend):
 @pytest.mark.usefixtures("small_chunks")
 def test_only_the_listed_activations_are_saved():
     backend = traced_with_kernels(tiny_llama(torch.bfloat16, **SIZES))
-    assert {site.kernel for site in backend.results[0].fused if site.kind not in ATTENTION_KINDS} == {"triton"}
+    assert {site.kernel for site in backend.results[0].fused if site.kind in EPILOGUE_KINDS} == {"triton"}
     saved = saved_activations(backend)
     assert {dtype for _, dtype in saved} == {torch.bfloat16}
     # h twice a layer and once more; q and attention's output; k, v and the two tables; gate and up; the logits.

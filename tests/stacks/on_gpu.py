@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 from support import error, tiny_llama
 
-from coda_inductor.findings import ATTENTION_KINDS
+from coda_inductor.findings import EPILOGUE_KINDS
 from coda_inductor.lowering import op
 
 DEVICE = "cuda"
@@ -34,7 +34,7 @@ class Watched:
 
     def assert_fused(self, counts, gemms):
         graphs = json.loads((self.folder / "report.json").read_text())["graphs"]
-        sites = [site for graph in graphs for site in graph["fused"] if site["kind"] not in ATTENTION_KINDS]
+        sites = [site for graph in graphs for site in graph["fused"] if site["kind"] in EPILOGUE_KINDS]
         assert Counter(site["kind"] for site in sites) == counts, [graph["declined"] for graph in graphs]
         assert (self._launches() - self.before).total() == gemms
 

@@ -33,7 +33,7 @@ def placement_of(program: Program, tiling: Tiling) -> Placement:
     tables = {i for part in program.parts for i in Placement.loads(part) if i not in program.whole_tiles(part)}
     operands = (operand if i in tables else operand._replace(width=0) for i, operand in enumerate(program.operands))
     parts = (part._replace(width=0) for part in program.parts)
-    return Placement(Program(tuple(operands), program.a, tuple(parts)), tiling._replace(group=0))
+    return Placement(program._replace(operands=tuple(operands), parts=tuple(parts), shares=1), tiling._replace(group=0))
 
 
 def load(placement: Placement) -> Callable[..., None]:

@@ -116,6 +116,15 @@ def copy_async(target: Any, source: Any, size: int) -> None:
     ptx(f"cp.async.ca.shared.global [$0], [$1], {size};", [], target, source, memory=True)
 
 
+def load_global(address: Any) -> Any:
+    return ptx("ld.global.s32 $0, [$1];", [Int32], address, memory=True)[0]
+
+
+def store_zeros(address: Any) -> None:
+    """16 bytes."""
+    ptx("st.global.v4.b32 [$0], {$1, $1, $1, $1};", [], address, Int32(0), memory=True)
+
+
 def store_global(condition: Any, address: Any, value: Any) -> None:
     text = "{.reg .pred p; setp.ne.s32 p, $2, 0; @p st.global.f32 [$0], $1;}"
     ptx(text, [], address, value, Int32(condition), memory=True)

@@ -105,7 +105,7 @@ class Epilogue:
                 cute.arch.fence_proxy("async.shared", space="cta")
                 cute.arch.sync_warp()
             for index, (buffer, _) in enumerate(stores):
-                self.context.copiers[buffer].store(self._store_buffer(step, index), *self._corner(step))
+                self._store(buffer, self._store_buffer(step, index), *self._corner(step))
             if stores:
                 cute.arch.cp_async_bulk_commit_group()
             self._fetch(step + self.tiling.load_slots)
@@ -114,6 +114,14 @@ class Epilogue:
                     reduction.end_columns()
         for reduction, _ in reductions:
             reduction.end_tile()
+
+    def _store(self, buffer: int, source: Any, row: Any, column: Any) -> None:
+        """The shares of a product lie below one another."""
+        shared = self.context.program.skips == "depth"
+        with dsl.when(not shared or row < self.place.rows):
+            self.context.copiers[buffer].store(
+                source, row + self.tile.share * self.place.rows if shared else row, column
+            )
 
     def _corner(self, step: int) -> tuple[Any, Any]:
         across, down = divmod(step, self._blocks)

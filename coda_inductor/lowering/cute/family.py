@@ -36,10 +36,11 @@ def launcher(program: Program, plan: Plan) -> Launcher:
     compiled = cache.load(cache.placement_of(program, tiling))
     device = torch.cuda.current_device()
     depths, extents = [program.operands[a].width for a in program.a], [part.width for part in program.parts]
-    sizes = (torch.cuda.get_device_properties(device).multi_processor_count, tiling.group, *depths, *extents)
+    any_depth = program.skips == "depth"
+    sizes = (torch.cuda.get_device_properties(device).multi_processor_count, tiling.group, program.shares)
     # For each operand: the axis whose stride is free (None for a vector), and the strides that make 16 bytes.
     layouts = [
-        (None if operand.role in ("row", "column") else int(operand.transposed), 16 // ITEMSIZE[operand.dtype])
+        (int(operand.transposed), 16 // ITEMSIZE[operand.dtype]) if operand.role in ("a", "b", "tile") else (None, 1)
         for operand in program.operands
     ]
     widths = [part.width for part in program.parts for _ in part.outputs]
@@ -57,7 +58,8 @@ def launcher(program: Program, plan: Plan) -> Launcher:
             buffers += (address, stride)
         for tensor, width in zip(outputs, widths, strict=True):
             buffers += (tensor.data_ptr(), width)
-        compiled((operands[row_operand].shape[0], *sizes), buffers, stream(device))
+        shape = operands[row_operand].shape
+        compiled((shape[0], *sizes, *(shape[1:] if any_depth else depths), *extents), buffers, stream(device))
 
     return launch
 

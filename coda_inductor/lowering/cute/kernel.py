@@ -5,11 +5,11 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from coda_inductor.lowering.cute import dsl, mainloop, schedule
-from coda_inductor.lowering.cute.context import Arguments, Context
+from coda_inductor.lowering.cute import dead, dsl, mainloop, schedule
+from coda_inductor.lowering.cute.context import Context
 from coda_inductor.lowering.cute.copies import Box, Copier
 from coda_inductor.lowering.cute.epilogue import Epilogue
-from coda_inductor.lowering.cute.schedule import Tile
+from coda_inductor.lowering.cute.schedule import Arguments, Tile
 from coda_inductor.lowering.cute.tiling import WARP_ROWS, WARPS, Placement
 
 _THREADS = 3 * 128
@@ -37,7 +37,7 @@ def trace(placement: Placement, options: str) -> Any:
             boxes[i] = box
             described.append(box.describe(arguments.addresses[i], rows, columns, arguments.strides[i]))
         down, across = schedule.clusters(placement, arguments.rows, arguments.widths)
-        clusters = dsl.smallest(down * across, arguments.multiprocessors // placement.cluster)
+        clusters = dsl.smallest(down * across * arguments.shares, arguments.multiprocessors // placement.cluster)
         on_gpu(sizes, buffers, *map(list, zip(*described, strict=True))).launch(
             grid=[clusters * placement.cluster, 1, 1],
             block=[_THREADS, 1, 1],
@@ -48,7 +48,7 @@ def trace(placement: Placement, options: str) -> Any:
             use_pdl=True,
         )
 
-    sizes = [Int32(0)] * (3 + len(program.a) + len(program.parts))
+    sizes = [Int32(0)] * (4 + len(program.a) + len(program.parts))
     buffers = [Int64(0)] * 2 * (len(program.operands) + sum(len(part.outputs) for part in program.parts))
     return cute.compile(launch, sizes, buffers, cute.runtime.make_fake_stream(), options=options)
 
@@ -58,7 +58,8 @@ def _name(placement: Placement) -> str:
     program, schedule = placement.program, "pingpong" if placement.tiling.pingpong else "cooperative"
     a, b, tiles = (sum(operand.role == role for operand in program.operands) for role in ("a", "b", "tile"))
     outputs = sum(len(part.outputs) for part in program.parts)
-    return f"coda_gemm_{placement.rows}x{placement.tiling.width}_{schedule}_{a}a_{b}b_{tiles}in_{outputs}out"
+    name = f"coda_gemm_{placement.rows}x{placement.tiling.width}_{schedule}_{a}a_{b}b_{tiles}in_{outputs}out"
+    return f"{name}_{program.skips}" if program.skips else name
 
 
 def _matrices(placement: Placement, arguments: Arguments) -> dict[int, tuple[Box, Any, Any]]:
@@ -83,13 +84,15 @@ def _matrices(placement: Placement, arguments: Arguments) -> dict[int, tuple[Box
             found[index] = (box, arguments.rows, width if index in program.whole_tiles(part) else operand.width)
         for output in part.outputs:
             if output.sink == "store":
-                found[buffer] = (Box(WARP_ROWS, step, output.dtype, "store", streaming), arguments.rows, width)
+                box = Box(WARP_ROWS, step, output.dtype, "store", streaming)
+                found[buffer] = (box, arguments.rows * arguments.shares, width)
             buffer += 1
     return found
 
 
 def _run(context: Context) -> None:
     _set_up(context)
+    context.read_schedule()
     heavy = context.tiling.rows * context.tiling.width > 128 * 128
 
     def producer() -> None:
@@ -97,6 +100,9 @@ def _run(context: Context) -> None:
         with dsl.when(context.warp == 0):
             mainloop.produce(context)
             cute.arch.griddepcontrol_launch_dependents()
+        if context.program.skips == "rows":
+            with dsl.when(context.warp > 0):
+                dead.fill(context)
 
     def consumer() -> None:
         cute.arch.setmaxregister_increase(240 if heavy else 232)

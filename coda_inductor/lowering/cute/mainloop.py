@@ -31,23 +31,24 @@ def operand_box(placement: Placement, index: int) -> Box:
 def produce(context: Context) -> None:
     """Loads every stage of every tile of this multiprocessor, in the order that the warpgroups take them."""
     placement, program = context.placement, context.program
-    per_tile = sum(context.k_tiles)
+    per_tile = sum(context.schedule.k_tiles)
     with dsl.loop(0, context.schedule.turns) as turn:
         tile = context.schedule.tile(turn)
 
         def load_part(part: int, index: Any) -> None:
             done = turn * per_tile
-            for term, (a, k_tiles) in enumerate(zip(program.a, context.k_tiles, strict=True)):
+            for term, (a, k_tiles) in enumerate(zip(program.a, context.schedule.k_tiles, strict=True)):
                 with dsl.loop(0, k_tiles) as k:
+                    step = context.schedule.step(tile, k)
                     stage = _acquire(context, done + k)
                     with cute.arch.elect_one():
                         cute.arch.mbarrier_arrive_and_expect_tx(
                             dsl.barrier_at(context.full(stage)), placement.stage_bytes
                         )
-                    _load(context, a, stage, stage * (placement.rows * K_BYTES), tile.m, placement.rows, k)
+                    _load(context, a, stage, stage * (placement.rows * K_BYTES), tile.m, placement.rows, step)
                     for j, b in enumerate(program.parts[part].b):
                         offset = placement.b_ring + (stage * context.tiling.width + j * placement.columns) * K_BYTES
-                        _load(context, b[term], stage, offset, index, placement.columns, k)
+                        _load(context, b[term], stage, offset, index, placement.columns, step)
                     _prefetch(context, program.parts[part], tile.m, index, (turn + 1) * per_tile - 1 - (done + k))
                 done += k_tiles
 
@@ -105,8 +106,8 @@ class Multiplier:
         self._operation = warpgroup.MmaF16BF16Op(self._dtype, Float32, shape, warpgroup.OperandSource.SMEM, *majors)
         shape = self._mma(False).partition_shape_C((tiling.rows, tiling.width))
         self._accumulator = cute.make_rmem_tensor(shape, Float32)
-        self._start = turn * sum(context.k_tiles)
-        self._stop = self._start + sum(context.k_tiles)
+        self._start = turn * sum(context.schedule.k_tiles)
+        self._stop = self._start + sum(context.schedule.k_tiles)
 
     def issue(self) -> None:
         """Starts every multiplication. Those of the last stage are still running afterwards."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from coda_inductor.epilogue.program import ITEMSIZE, Part, Program
+from coda_inductor.epilogue.program import BLOCK, ITEMSIZE, Part, Program
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import codes
 from coda_inductor.lowering.plan import Plan
@@ -84,6 +84,8 @@ class Placement:
                 width = self.program.operands[operand].width
                 if width != part.width and width % self.tiling.step:
                     return Refusal(codes.PAIR_CROSSES_TILE, f"a table repeats every {width} columns")
+        if self.program.skips == "rows" and self.rows != BLOCK:
+            return Refusal(codes.PROGRAM, f"a tile of {self.rows} rows is no block")
         if self.columns % self.tiling.step or self.columns % 32:
             return Refusal(codes.PROGRAM, f"{len(self.program.parts[0].b)} accumulators do not share a tile evenly")
         if self.stages < _MIN_STAGES or self.tiling.step * max(self._itemsizes, default=0) > 128:

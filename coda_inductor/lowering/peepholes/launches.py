@@ -30,7 +30,8 @@ def short_calls(graph: Graph) -> Iterator[Call]:
     for node in graph.find_nodes(op="call_function", target=LAUNCH):
         operands, program_text, plan_text = node.args
         plan = Plan.loads(plan_text)
-        if plan.family == "triton" and plan.rows <= FEW_ROWS and (program := Program.loads(program_text)).a:
+        short = plan.family == "triton" and plan.rows <= FEW_ROWS
+        if short and (program := Program.loads(program_text)).a and not program.skips:
             yield Call(node, list(operands), program, plan)
 
 

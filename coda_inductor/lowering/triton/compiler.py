@@ -13,7 +13,7 @@ from coda_inductor.lowering.triton import device, kernel
 from coda_inductor.lowering.triton.signature import Aligned, Signature
 from coda_inductor.lowering.triton.tiling import VECTOR_BYTES, Tiling, shared_bytes
 
-_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
+TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64", "int32": "i32", "bool": "i1"}
 
 
 @functools.cache
@@ -39,9 +39,9 @@ def build(program: Program, tiling: Tiling, aligned: Aligned, capability: int) -
     divisors = {"shares": VECTOR_BYTES} if tiling.splits > 1 else {}
     for buffer, is_aligned in zip(signature.buffers, aligned, strict=True):
         if tiling.tma and buffer.multiplied:
-            types[buffer.name] = f"tensordesc<{_TYPES[buffer.dtype]}{buffer.block(tiling)}>"
+            types[buffer.name] = f"tensordesc<{TYPES[buffer.dtype]}{buffer.block(tiling)}>"
             continue
-        types[buffer.name] = f"*{_TYPES[buffer.dtype]}"
+        types[buffer.name] = f"*{TYPES[buffer.dtype]}"
         if is_aligned:
             divisors[buffer.name] = VECTOR_BYTES
         if is_aligned and buffer.strided:

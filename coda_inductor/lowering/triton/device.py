@@ -84,6 +84,40 @@ def locate(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.constexpr) ->
 
 
 @_function
+def listed(blocks: tl.tensor, index: tl.tensor, each: tl.constexpr) -> tl.tensor:
+    """Where the `index`-th piece of the listed blocks lies, if `each` pieces make a block."""
+    return tl.load(blocks + 1 + index // each) * each + index % each
+
+
+@_function
+def holds_nonzero(x: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """Whether any of these elements is not zero. Usually one of the first is not, and then no others are read."""
+    lane = tl.arange(0, 1024)
+    found = tl.max((widen(tl.load(x + start + lane, start + lane < stop, 0)) != 0).to(tl.int32), 0)
+    if found == 0:
+        wide, seen = tl.arange(0, 8192), tl.full((8192,), 0, tl.int32)
+        for at in range(start + 1024, stop, 8192):
+            seen |= (widen(tl.load(x + at + wide, at + wide < stop, 0)) != 0).to(tl.int32)
+        found = tl.max(seen, 0)
+    return found
+
+
+@_function
+def list_blocks(flags: tl.tensor, blocks: tl.tensor, count: tl.tensor, each: tl.constexpr) -> None:
+    """Writes the list of `count` blocks, of which `each` flags tell whether one is live."""
+    total = tl.full((), 0, tl.int32)
+    for start in range(0, count, 256):
+        block = start + tl.arange(0, 256)
+        live = tl.max(
+            tl.load(flags + block[:, None] * each + tl.arange(0, each)[None, :], (block < count)[:, None], 0), 1
+        )
+        before = total + tl.cumsum(live, 0) - live
+        tl.store(blocks + 1 + tl.where(live == 1, before, count - 1 - (block - before)), block, block < count)
+        total += tl.sum(live, 0)
+    tl.store(blocks, total)
+
+
+@_function
 def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The left and the right columns."""
     return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))

@@ -34,6 +34,7 @@ class Epilogue:
 
     def __init__(self, part: Part, tiling: Tiling, signature: Signature, outputs: Sequence[Buffer]) -> None:
         self.part, self.tiling, self.operands = part, tiling, signature.operands
+        self.skips = signature.skips
         self.slotted = [signature.outputs[i].name for i in tiling.slotted]
         self.outputs = list(zip(part.outputs, (buffer.name for buffer in outputs), strict=True))
         self.ragged = part.width % tiling.columns != 0 or tiling.columns != tiling.lanes
@@ -77,7 +78,7 @@ class Epilogue:
     def _rows(self) -> Iterator[str]:
         yield f"m = tile_m * {self.tiling.rows} + tl.arange(0, {self.tiling.rows})"
         yield "in_rows = (m < M)[:, None]"
-        yield "row = m.to(tl.int64)[:, None]"
+        yield "row = m.to(tl.int64)[:, None]" + " + share * M" * (self.skips == "depth")
 
     def _columns(self, first: int) -> Iterator[str]:
         yield f"lane = tl.arange({first}, {first + self.tiling.strip})[None, :]"
@@ -183,7 +184,11 @@ class Epilogue:
                 return f"{state} = absorb({state}, {self._padded(value, _number(-math.inf))})"
             case "column_sum":
                 sums = f"tl.sum(tl.where(in_rows, {value}, 0.0), 0)[None, :]"
-                bands, mask = self.tiling.bands, ", in_columns" * self.ragged
+                exists = [f"(tile_m * {self.tiling.rows} + 0 * n < M)"] * (
+                    self.skips == "rows"
+                )  # The last block is whole.
+                masks = " & ".join(["in_columns"] * self.ragged + exists)
+                bands, mask = self.tiling.bands, masks and f", {masks}"
                 return "; ".join(
                     f"tl.store({name} + (tile_m.to(tl.int64) * {bands} + {band}) * {width} + n, {partial}{mask})"
                     for band, partial in enumerate((sums, "0.0")[:bands])

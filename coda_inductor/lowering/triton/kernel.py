@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from coda_inductor.epilogue.program import Part, Program
+from coda_inductor.epilogue.program import BLOCK, Op, Part, Program
 from coda_inductor.lowering.triton import device
 from coda_inductor.lowering.triton.epilogue import Epilogue
 from coda_inductor.lowering.triton.schedule import indented, walk
@@ -21,12 +21,17 @@ class Source(NamedTuple):
 def write(program: Program, tiling: Tiling) -> Source:
     """A module with one kernel. Its grid has one axis: a block for each tile, or any number if it is persistent."""
     signature = Signature(program)
-    body = "\n".join(indented(_Writer(program, tiling, signature).lines()))
-    digest = hashlib.sha256(body.encode()).hexdigest()[:8]
+    lines = list(_Writer(program, tiling, signature).lines())
+    digest = hashlib.sha256("\n".join(lines).encode()).hexdigest()[:8]
     name = f"coda_{'gemm' if program.a else 'pass'}_{'_'.join(str(part.width) for part in program.parts)}_{digest}"
+    return module(name, signature.names(tiling), lines, str(tiling))
+
+
+def module(name: str, parameters: list[str], lines: list[str], about: str = "") -> Source:
+    body = "\n".join(indented(lines))
     called = sorted(set(re.findall(r"(?<![\w.])(\w+)\(", body)) & set(vars(device)))
     header = [
-        f'"""{tiling}"""',
+        f'"""{about}"""',
         "",
         "import triton",
         "import triton.language as tl",
@@ -34,8 +39,8 @@ def write(program: Program, tiling: Tiling) -> Source:
         f"from {device.__name__} import {', '.join(called)}",
         "",
         "",
-        '@triton.jit(do_not_specialize=["M"])',
-        f"def {name}({', '.join(signature.names(tiling))}):",
+        f"@triton.jit(do_not_specialize={[size for size in ('M', 'K') if size in parameters]})",
+        f"def {name}({', '.join(parameters)}):",
     ]
     return Source(name, "\n".join([*header, body, ""]))
 
@@ -45,8 +50,16 @@ class _Writer:
         self.program, self.tiling, self.signature = program, tiling, signature
 
     def lines(self) -> Iterator[str]:
-        outputs = iter(self.signature.outputs)
-        return walk(self.program, self.tiling, lambda part: self._tile(part, [next(outputs) for _ in part.outputs]))
+        buffers, parts = iter(self.signature.outputs), self.program.parts
+        outputs = [[next(buffers) for _ in part.outputs] for part in parts]
+        live, dead = (lambda i: self._tile(parts[i], outputs[i])), (lambda i: self._zeros(parts[i], outputs[i]))
+        return walk(self.program, self.tiling, live, dead)
+
+    def _zeros(self, part: Part, outputs: list[Buffer]) -> Iterator[str]:
+        sinks = tuple(output._replace(value=0) for output in part.outputs)
+        return Epilogue(
+            Part(part.width, (), (Op("constant", (), (0.0,)),), sinks), self.tiling, self.signature, outputs
+        ).lines()
 
     def _tile(self, part: Part, outputs: list[Buffer]) -> Iterator[str]:
         tiling, epilogue = self.tiling, Epilogue(part, self.tiling, self.signature, outputs)
@@ -86,13 +99,16 @@ class _Writer:
     def _mainloop(self, part: Part, a: int, bs: list[int]) -> Iterator[str]:
         left, rights = self.signature.operands[a], [self.signature.operands[b] for b in bs]
         depth = self.tiling.depth
+        buffers = (left, *rights)
+        for buffer in () if self.tiling.tma else buffers:
+            yield from self._pointers(buffer)
+        if self.program.skips == "depth":
+            yield from self._listed_steps(part, buffers)
+            return
         if self.tiling.tma:  # a descriptor fills what lies past an edge with zeros
             yield f"for k in range({-(-left.width // depth)}):"
-            yield from indented(self._step(left, [self._copy(buffer) for buffer in (left, *rights)]))
+            yield from indented(self._step(left, [self._copy(buffer) for buffer in buffers]))
             return
-        buffers = (left, *rights)
-        for buffer in buffers:
-            yield from self._pointers(buffer)
         # The ragged end of K is a step of its own, because a mask along K can break the loop's vector loads up.
         steps, rest = divmod(left.width, depth)
         splits, share = self.tiling.splits, self._share(left)
@@ -103,6 +119,18 @@ class _Writer:
         if rest:
             end = str(rest) if splits == 1 else f"(share == {splits - 1}) * {rest}"
             yield from self._step(left, [self._load(part, buffer, str(steps), end) for buffer in buffers])
+
+    def _listed_steps(self, part: Part, buffers: tuple[Buffer, ...]) -> Iterator[str]:
+        """Each step looks the next one up: Triton halves the stages of loads that wait for another in their step."""
+        blocks, depth, shares = self.signature.operands[-1].name, self.tiling.depth, self.program.shares
+        each = BLOCK // depth
+        yield f"steps = tl.load({blocks}) * {each}"
+        yield f"begin, end = steps * share // {shares}, steps * (share + 1) // {shares}"
+        yield f"k = listed({blocks}, begin, {each})"
+        yield "for step in range(begin, end):"
+        loads = [self._copy(x) if self.tiling.tma else self._load(part, x, "k", f"K - k * {depth}") for x in buffers]
+        yield from indented(self._step(buffers[0], loads))
+        yield f"    k = listed({blocks}, tl.minimum(step + 1, end - 1), {each})"
 
     def _step(self, left: Buffer, loads: list[str]) -> Iterator[str]:
         precision = "ieee" if left.dtype == "float32" and not self.tiling.tf32 else "tf32"

@@ -10,7 +10,8 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from coda_inductor.epilogue.program import ITEMSIZE, Program
+from coda_inductor.epilogue import blocks
+from coda_inductor.epilogue.program import BLOCK, ITEMSIZE, Program
 from coda_inductor.lowering.triton import compiler, kernel
 from coda_inductor.lowering.triton.signature import Aligned, Signature
 from coda_inductor.lowering.triton.tiling import VECTOR_BYTES, Tiling
@@ -45,13 +46,14 @@ class _Launcher:
         return self.tiling
 
     def grid(self, tiling: Tiling, rows: int) -> tuple[int, int, int]:
-        tiles = -(-rows // tiling.rows) * self.column_tiles
+        rows = blocks.count(rows) * BLOCK if self.program.skips == "rows" else rows
+        tiles = -(-rows // tiling.rows) * self.column_tiles * self.program.shares
         return min(tiles, self.processors) if tiling.persistent else tiles * tiling.splits, 1, 1
 
     def extras(self, operands: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> list[Any]:
         """The arguments after M. The slots' positions follow the program's own operands."""
         tiling = self.tiling
-        found: list[Any] = []
+        found: list[Any] = [operands[0].shape[1]] if self.program.skips == "depth" else []
         for i, position in zip(self.slotted, operands[self.count :], strict=True):
             axis, strides = tiling.slot_axis, outputs[i].stride()
             found += (position, outputs[i].shape[axis], strides[axis], strides[0], strides[3 - axis])

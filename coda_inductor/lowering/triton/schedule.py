@@ -2,20 +2,37 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from coda_inductor.epilogue.program import Part, Program
+from coda_inductor.epilogue.program import BLOCK, Program
 from coda_inductor.lowering.triton.tiling import Tiling
 
+Body = Callable[[int], Iterable[str]]
+"""The lines for one tile of a part."""
 
-def walk(program: Program, tiling: Tiling, tile: Callable[[Part], Iterable[str]]) -> Iterator[str]:
-    """The lines that set ``tile_m`` and ``tile_n`` in turn, around those of each part's `tile`."""
-    yield f"row_tiles = (M + {tiling.rows - 1}) // {tiling.rows}"
+
+def walk(program: Program, tiling: Tiling, live: Body, dead: Body) -> Iterator[str]:
+    """The lines that set ``tile_m`` and ``tile_n`` in turn, around each part's. Dead tiles come last."""
+    blocks, each = f"blocks{len(program.operands) - 1}", BLOCK // tiling.rows
     if tiling.splits > 1:
         yield f"place, share = tl.program_id(0) // {tiling.splits}, tl.program_id(0) % {tiling.splits}"
-    yield "first = place" if tiling.splits > 1 else "first = tl.program_id(0)"
+    elif program.skips == "depth":
+        yield f"places = tl.num_programs(0) // {program.shares}"
+        yield "place, share = tl.program_id(0) % places, tl.program_id(0) // places"
+    yield "first = place" if tiling.splits > 1 or program.skips == "depth" else "first = tl.program_id(0)"
+    if program.skips != "rows":
+        yield f"row_tiles = (M + {tiling.rows - 1}) // {tiling.rows}"
+        yield from _parts(program, tiling, live, [])
+        return
+    yield f"row_tiles = tl.load({blocks}) * {each}"
+    yield from _parts(program, tiling, live, [f"tile_m = listed({blocks}, tile_m, {each})"])
+    yield f"passed, row_tiles = row_tiles, (M + {BLOCK - 1}) // {BLOCK} * {each} - row_tiles"
+    yield from _parts(program, tiling, dead, [f"tile_m = listed({blocks}, passed + tile_m, {each})"])
+
+
+def _parts(program: Program, tiling: Tiling, tile: Body, moved: list[str]) -> Iterator[str]:
     for i, part in enumerate(program.parts):
         across = tiling.column_tiles(part)
         place = f"locate(tile, row_tiles, {across})" if program.a else f"tile // {across}, tile % {across}"
-        tiles, body = f"row_tiles * {across}", [f"tile_m, tile_n = {place}", *tile(part)]
+        tiles, body = f"row_tiles * {across}", [f"tile_m, tile_n = {place}", *moved, *tile(i)]
         if tiling.persistent:
             yield f"for tile in tl.range(first, {tiles}, tl.num_programs(0), flatten=True):"
             yield from indented(body)
@@ -24,7 +41,7 @@ def walk(program: Program, tiling: Tiling, tile: Callable[[Part], Iterable[str]]
             yield f"if (first >= 0) & (first < {tiles}):"
             yield from indented(["tile = first", *body])
             following = f"first - {tiles}"
-        if i + 1 < len(program.parts):
+        if moved or i + 1 < len(program.parts):
             yield f"first = {following}"
 
 

@@ -1,6 +1,7 @@
 """A kernel's parameters: a pointer for each operand and output, each matrix operand's free stride, and M.
 
-After those come each slotted output's position, length and strides, and the scratch memory of a split along K.
+After those come each slotted output's position, length and strides, and the scratch memory of a split along K, or K
+itself.
 """
 
 from typing import NamedTuple
@@ -31,7 +32,7 @@ class Buffer(NamedTuple):
     @property
     def per_row(self) -> bool:
         """Such a buffer is small, so its alignment is worth no kernel of its own."""
-        return self.role in ("row", "partials", "row_sum", "row_logsumexp")
+        return self.role in ("row", "partials", "blocks", "row_sum", "row_logsumexp")
 
     def block(self, tiling: Tiling) -> list[int]:
         """The box that a descriptor of this A or B operand copies, in the order of memory."""
@@ -49,6 +50,7 @@ class Signature:
         outputs = [(part, output) for part in program.parts for output in part.outputs]
         self.outputs = [Buffer(f"out{i}", out.dtype, out.sink, part.width) for i, (part, out) in enumerate(outputs)]
         self.buffers = self.operands + self.outputs
+        self.skips = program.skips
 
     def names(self, tiling: Tiling) -> list[str]:
         strides = [f"{buffer.name}_stride" for buffer in self.operands if buffer.strided]
@@ -56,7 +58,7 @@ class Signature:
 
     def extras(self, tiling: Tiling) -> dict[str, str]:
         """The parameters after M, with their types."""
-        found = {}
+        found = {"K": "i32"} if self._program.skips == "depth" else {}
         for name in (self.outputs[i].name for i in tiling.slotted):
             found[f"{name}_position"] = "*i64"
             found |= {f"{name}_{size}": "i64" for size in ("slots", "slot_stride", "row_stride", "group_stride")}

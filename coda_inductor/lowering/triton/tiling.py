@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from coda_inductor.epilogue.program import ITEMSIZE, Part, Program
+from coda_inductor.epilogue.program import BLOCK, ITEMSIZE, Part, Program
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import codes
 from coda_inductor.lowering.plan import FEW_ROWS, Plan
@@ -94,8 +94,10 @@ def choose(program: Program, rows: int | None, capability: int) -> Tiling:
     if not program.a:
         return _pass(program, period)._replace(bands=bands)
     bucket = next((bucket for bucket in _ROW_BUCKETS if rows is not None and rows <= bucket), _ROW_BUCKETS[-1])
+    if program.skips == "depth":  # Its shares were counted for the largest tile, and its long K repays a descriptor.
+        return _gemm(program, period, _ROW_BUCKETS[-1] * program.shares, capability)._replace(persistent=0)
     tiling = _gemm(program, period, bucket, capability)._replace(bands=bands)
-    return _streaming(program, tiling, period, capability) if bucket <= FEW_ROWS else tiling
+    return _streaming(program, tiling, period, capability) if bucket <= FEW_ROWS and not program.skips else tiling
 
 
 def neighbours(program: Program, tiling: Tiling) -> list[Tiling]:
@@ -156,7 +158,7 @@ def _pass(program: Program, period: int) -> Tiling:
         return sum(-(-part.width // (lanes // period * period)) * (lanes + 32) for part in program.parts)
 
     lanes = min((narrowest << i for i in range(max(widest // narrowest, 1).bit_length())), key=cost)
-    rows = max(elements // lanes, 1)
+    rows = min(max(elements // lanes, 1), BLOCK if program.skips else elements)
     return Tiling(rows, lanes // period * period, lanes, lanes, warps=min(max(rows * lanes // 1024, 4), 16))
 
 
@@ -180,7 +182,7 @@ def _gemm(program: Program, period: int, bucket: int, capability: int) -> Tiling
         depth = 32 if tf32 or itemsize == 2 else 16
     else:
         depth = 128 if rows <= 64 and lanes * accumulators <= 64 else 64
-    depth = min(depth, max(16, _power_of_two(max(program.operands[a].width for a in program.a))))
+    depth = min(depth, max(16, _power_of_two(max(program.operands[a].width or BLOCK for a in program.a))))
     limit = shared_bytes(capability)
     while depth > 16 and 3 * (rows + lanes * accumulators) * depth * itemsize > limit:
         depth //= 2

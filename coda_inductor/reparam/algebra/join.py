@@ -65,7 +65,9 @@ class Join(NamedTuple):
     ) -> Tensor:
         """The gradient of the linear layer's result."""
         gradients.add(self.residual, dh)
-        if self.norm is None or measured is None:
-            return (dh if is_constant(self.scale, 1) else dh * self.scale).to(linear.dtype)
-        dz = measured.backward(runner.unfused, self.norm, tile(dh) * uniform(linear, self.scale), gradients)
+        if measured is None and is_constant(self.scale, 1) and dh.dtype == linear.dtype:
+            return dh
+        dz = tile(dh) * uniform(linear, self.scale)
+        if self.norm is not None and measured is not None:
+            dz = measured.backward(runner.unfused, self.norm, dz, gradients)
         return runner.unfused.launch({"dz": store(dz, linear.dtype)})[0]["dz"]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coda_inductor import tree
-from coda_inductor.epilogue.language import Expr, Value, column, gemm, row
+from coda_inductor.epilogue.language import Expr, Value, column, column_sum, gemm, row, tile
 from coda_inductor.operands import Adapter, Linear, Norm, Number, is_constant, precise, total
 from coda_inductor.reparam.algebra.norm import Input, NormState
 from coda_inductor.reparam.algebra.preparation import Preparation
@@ -61,7 +61,8 @@ class Linears:
         for layer, dz, d_bias in itertools.zip_longest(self.layers, dzs, d_biases):
             shares.append(None)
             if gradients.wants(layer.bias):
-                gradients.add(layer.bias, precise(dz).sum(0) if d_bias is None else d_bias)
+                summed = self.runner.unfused.launch({"bias": column_sum(tile(dz))} if d_bias is None else {})[0]
+                gradients.add(layer.bias, summed.get("bias", d_bias))
             for low, up, _, down in layer.adapters:
                 if gradients.wants(low):
                     gradients.add(low, self.runner.matmul(dz, up))

@@ -145,7 +145,7 @@ class _Rewriter:
 
 def _fused(candidate: Candidate, trial: Trial) -> Iterator[Fused]:
     """Each kind with the family of its GEMMs. Where only some could have the CuTe kernels, that is the other one."""
-    launches = trial.forward[:1] + trial.backward
+    launches = trial.forward[:1] + tuple(launch for launch in trial.backward if launch.program.has_epilogue)
     for kind, source in candidate.sites:
         if kind == "residual":  # The norm before the sum comes next, and has the same GEMM.
             launches = tuple(launch for launch in trial.forward if launch.program.a)[-1:]

@@ -30,9 +30,9 @@ class Trial(NamedTuple):
 class Trials:
     """Sites that differ only in which nodes they read share one trial, so a model costs as many as one layer."""
 
-    def __init__(self, target: Target | str, *, search: bool = False) -> None:
+    def __init__(self, target: Target | str, *, search: bool = False, skips: bool = False) -> None:
         """`target` is one for every candidate, or the value of ``coda.kernels`` to use on each site's own device."""
-        self._target, self._search = target, search
+        self._target, self._search, self._skips = target, search, skips
         self.targets: set[Target] = set()
         self._known: dict[str, Trial | Refusal] = {}
 
@@ -41,7 +41,8 @@ class Trials:
         x = example(candidate.region.input.x)
         target = Target.on(x.device, self._target) if isinstance(self._target, str) else self._target
         trains = any(example(output).requires_grad for output in candidate.outputs)
-        target = target._replace(search=self._search, rows=None if trains else _decoded_rows(x))
+        skips = self._skips and (target.has_kernels or x.device.type == "cpu")  # The reference would sync a GPU.
+        target = target._replace(search=self._search, rows=None if trains else _decoded_rows(x), skips=skips)
         self.targets.add(target)
         nodes: dict[Node, int] = {}
         signature = tree.replace(candidate.region, Node, lambda n: (nodes.setdefault(n, len(nodes)), _kind(example(n))))

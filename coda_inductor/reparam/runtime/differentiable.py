@@ -106,5 +106,6 @@ class _Function(torch.autograd.Function):
         gradients = call.gradients(inputs)
         with torch.no_grad(), private.without_autocast():
             upstream = _fill(call.outputs, [None if g is None else g.contiguous() for g in incoming])
-            _fill(call.region, saved).backward(call.runner, gradients, _fill(call.saved, saved), upstream)
+            runner = call.runner.where_nonzero(tree.tensors(upstream))  # A row's gradients are linear in its own.
+            _fill(call.region, saved).backward(runner, gradients, _fill(call.saved, saved), upstream)
             return None, *(None if (g := gradients.take(t)) is None else g.to(t.dtype) for t in inputs)

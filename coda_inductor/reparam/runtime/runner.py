@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from coda_inductor.epilogue.language import Result
+from coda_inductor.epilogue.language import Result, gemm, store
+from coda_inductor.findings import Refusal
 from coda_inductor.lowering.choice import Target
-from coda_inductor.lowering.run import run
+from coda_inductor.lowering.run import live_blocks, run, sum_over_blocks
 from coda_inductor.reparam.runtime import ops as ops  # Importing it defines the ops.
 
 Results = dict[Hashable, Result]
@@ -19,25 +21,37 @@ Results = dict[Hashable, Result]
 
 class Runner(NamedTuple):
     target: Target
+    blocks: Tensor | None = None
+    """The live blocks of rows. In the others nothing is read, and every result is zero."""
 
     @property
     def unfused(self) -> Runner:
-        """For expressions that Inductor should compile itself."""
-        return self._replace(target=Target("reference", None))
+        """For expressions that Inductor should compile itself, unless rows are skipped."""
+        return self if self.blocks is not None else self._replace(target=Target("reference", None))
+
+    def where_nonzero(self, tensors: Sequence[Tensor]) -> Runner:
+        """One that skips the rows in which all of `tensors` are zero, if the target skips."""
+        return self._replace(blocks=live_blocks(self.target, tensors)) if tensors and self.target.skips else self
 
     def launch(self, *parts: Mapping[Hashable, Result]) -> list[dict[Hashable, Tensor]]:
         """One kernel, with each part's results by name. A part that asks for nothing costs nothing."""
         busy = [list(part.values()) for part in parts if part]
-        computed = iter(run(self.target, *busy) if busy else ())
+        computed = iter(run(self.target, *busy, blocks=self.blocks) if busy else ())
         return [dict(zip(part, next(computed), strict=True)) if part else {} for part in parts]
 
     def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """For cuBLAS, as are the next two."""
+        """For cuBLAS. So are the next two, unless a kernel of ours takes them and has rows to skip."""
         return F.linear(rows, weight, bias)
 
     def matmul(self, rows: Tensor, matrix: Tensor) -> Tensor:
+        if self.blocks is not None:
+            with suppress(Refusal):
+                return self.launch({"y": store(gemm((rows, matrix.t())), rows.dtype)})[0]["y"]
         return rows @ matrix
 
     def sum_over_rows(self, dz: Tensor, x: Tensor, into: tuple[Tensor, int] | None = None) -> Any:
         """``dz.T @ x``, a weight's gradient. It may be written `into` a tensor, from the given row on."""
+        if self.blocks is not None:
+            with suppress(Refusal):
+                return sum_over_blocks(self.target, dz, x, self.blocks, into)
         return dz.t() @ x if into is None else torch.ops.coda.matmul_into(*into, dz.t(), x)

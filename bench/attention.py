@@ -59,7 +59,7 @@ def problems(case: Case, heads: tuple[int, ...]) -> Iterator[Problem]:
     shapes = {"": [], "alibi": [(1, count, 1, n)], "learned": [(1, count, n, n)]}[case.bias]
     biases, usual = [torch.randn(shape).bfloat16() for shape in shapes], ((0, 1, 2, 3), ())
     terms = [(keep[None, None], usual, 1.0, torch.bool)], [(bias, usual, 1.0, bias.dtype) for bias in biases]
-    parts = inserted.classify([(*terms, Fill(), True)], (case.batch, n), "", [])
+    parts = inserted.classify([(*terms, Fill(), True)], (case.batch, n), "", [], False)
     q, k, v = (torch.randn(case.batch, n, *x).bfloat16() for x in ((count, size), (groups, size), (groups, value_size)))
     form = Form(size**-0.5, case.cap, trains=True, learned=(0,) * (case.bias == "learned"))
     attention = ops.attention_of(q, k, v, torch.zeros(routes.STATE).long(), parts, biases, "", [], 0, form.dumps())

@@ -38,10 +38,14 @@ class Contender:
     """The model spells its attention out, whatever the workload says."""
     flash: bool = True
     """FlashAttention-4 is used if it is installed."""
+    padding: str = "exact"
+    logits: str = "stored"
 
     def unsuited(self, workload: Workload, device: torch.device) -> str | None:
         if self.unmasked and not workload.is_causal:
             return "this batch needs its mask"
+        if self.padding == "skip" and (workload.batch not in ("padded", "chat") or not workload.training):
+            return "this batch has no padding to skip"
         if (self.liger or self.kernels == "triton") and device.type != "cuda":
             return "needs a GPU"
         return None
@@ -62,6 +66,7 @@ class Contender:
             options: dict[str, Any] | None = None
             if self.backend == "coda":
                 options = {"coda.kernels": self.kernels, "coda.disable": ",".join(self.disabled)}
+                options |= {"coda.padding": self.padding, "coda.logits": self.logits}
                 options |= {"coda.dump": str(dump)} if dump else {}
             model = torch.compile(model, backend=self.backend, dynamic=False, options=options)
 
@@ -82,6 +87,7 @@ class Contender:
         for kind, count in _expected(workload, self.spelled or workload.attention == "eager").items():
             if not {kind, "mask" * (kind == "attention")} & set(self.disabled) and fused[kind] < count:
                 problems.append(f"{fused[kind]} {kind} fused, not {count}")
+        problems += [f"declined [{code}]" for kind, code in declined if kind == "rows"]
         problems += [f"{name} failed" for name in choice.broken]
         hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
         cute = hopper and self.kernels == "auto" and workload.rows * workload.length > FEW_ROWS
@@ -114,6 +120,7 @@ def _expected(workload: Workload, spelled: bool) -> dict[str, int]:
     config = workload.config()
     layers = config.num_hidden_layers
     counts = {"attention" if spelled else "mask": layers, "loss": int(workload.training)}
+    counts |= {"rows": int(workload.training)}
     counts |= {"rope" if hasattr(config, "num_local_experts") else "gated": layers}
     if config.model_type == "llama":
         counts |= {"rope": layers, "rmsnorm": 2 * layers + workload.training, "residual": 2 * layers}
@@ -145,5 +152,9 @@ CONTENDERS = {
     "coda-no-mask": Contender("coda", disabled=("mask",)),
     "coda-spelled": Contender("coda", spelled=True),
     "coda-no-flash": Contender("coda", flash=False),
+    "coda-no-rows": Contender("coda", disabled=("rows",)),
+    "coda-skip": Contender("coda", padding="skip"),
+    "coda-lazy": Contender("coda", logits="lazy"),
+    "coda-skip-lazy": Contender("coda", padding="skip", logits="lazy"),
     "coda-triton": Contender("coda", kernels="triton"),
 }

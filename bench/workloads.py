@@ -192,7 +192,7 @@ class Workload:
             tensors["attention_mask"] = real.long()
             tensors["labels"][~real] = -100
         elif self.batch == "chat":
-            real = (torch.tensor(_CHAT_SHARES[: self.rows]) * self.length).round()[:, None]
+            real = (torch.tensor((_CHAT_SHARES * self.rows)[: self.rows]) * self.length).round()[:, None]
             tensors["attention_mask"] = (position < real).long()
             tensors["labels"][(position >= real) | (position < real * _PROMPT_SHARE)] = -100
         elif self.batch == "packed":
@@ -224,7 +224,8 @@ class Workload:
         weights = c.hidden_size * width * (4 if self.autocast and not self.lora else 2)
         layer = (40 if c.model_type == "gemma2" else 24) * c.hidden_size + 8 * c.intermediate_size
         layer += 8 * c.num_attention_heads * self.length * (self.attention == "eager")
-        token = 12 * c.vocab_size + c.num_hidden_layers * layer if self.training else layer
+        kept = 2 if self.checkpointing else c.num_hidden_layers
+        token = 12 * c.vocab_size + kept * layer if self.training else layer
         return weights, weights + self.rows * self.length * token
 
 
@@ -245,6 +246,8 @@ WORKLOADS = {
     "1b-lora-autocast": replace(_1B, lora=True, autocast=True),
     "qwen3": Workload("Qwen3-1.7B", 4, 2048),
     "chat": replace(_1B, rows=8, length=2048, batch="chat"),
+    "chat-short": replace(_1B, rows=64, length=256, batch="chat"),
+    "long": replace(_1B, rows=1, length=32768, checkpointing=True),
     "gemma2": Workload("Gemma-2-2B", 2, 4096, attention="eager"),
     "oss-2l": Workload("gpt-oss-20b with a small vocabulary", 2, 4096, layers=2, attention="eager"),
 }

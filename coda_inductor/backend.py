@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from coda_inductor import operators
 from coda_inductor import torch_private as private
+from coda_inductor.attention import live
 from coda_inductor.cache_key import cache_key
 from coda_inductor.debug import dump, snapshot
 from coda_inductor.debug.log import Log
@@ -68,6 +69,7 @@ class Backend:
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
         self._log = Log()
+        live.advised.clear()
         if self._used_cuda_graphs:
             private.reset_cuda_graphs()
             self._used_cuda_graphs = False

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 from coda_inductor.findings import KINDS, Kind
 from coda_inductor.lowering.choice import KERNELS
 
-NAMES = ("coda.kernels", "coda.disable", "coda.dump")
+_CHOICES = {"kernels": KERNELS, "padding": ("exact", "skip"), "logits": ("stored", "lazy")}
+"""The values of each, the default first."""
+NAMES = ("coda.kernels", "coda.disable", "coda.dump", "coda.padding", "coda.logits")
 
 _Word = TypeVar("_Word", bound=str)
 
@@ -19,6 +21,8 @@ class Options:
     kernels: str = "auto"
     disable: frozenset[Kind] = frozenset()
     dump: Path | None = None
+    padding: str = "exact"
+    logits: str = "stored"
 
 
 def split(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
@@ -29,17 +33,18 @@ def split(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
             ours[_one_of(NAMES, name, "option")] = value
         else:
             others[name] = value
-    (kernels, kernels_from), (disable, disable_from), (dump, dump_from) = (_lookup(name, ours) for name in NAMES)
+    (disable, disable_from), (dump, dump_from) = _lookup("coda.disable", ours), _lookup("coda.dump", ours)
     if isinstance(disable, str) or not isinstance(disable, Iterable):
         disable = str(disable).split(",")
     if not isinstance(dump, str | os.PathLike):
         raise ValueError(f"{dump_from} is the path of a directory, not {dump!r}")
     dump = os.fspath(dump).strip()
-    options = Options(
-        _one_of(KERNELS, str(kernels).strip() or "auto", f"value of {kernels_from}"),
-        frozenset(_one_of(KINDS, kind, f"kind in {disable_from}") for kind in map(str, disable) if kind.strip()),
-        Path(dump).expanduser().absolute() if dump else None,
-    )
+    chosen = {}
+    for name, valid in _CHOICES.items():
+        value, given_as = _lookup(f"coda.{name}", ours)
+        chosen[name] = _one_of(valid, str(value).strip() or valid[0], f"value of {given_as}")
+    kinds = frozenset(_one_of(KINDS, kind, f"kind in {disable_from}") for kind in map(str, disable) if kind.strip())
+    options = Options(disable=kinds, dump=Path(dump).expanduser().absolute() if dump else None, **chosen)
     return options, others
 
 

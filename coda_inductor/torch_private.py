@@ -1,6 +1,7 @@
 """Every private name of PyTorch that the package uses, so that a new release breaks one file."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -119,6 +120,8 @@ def saved_tensors(node: Any) -> list[Any]:
     return [*checked, *getattr(node, "_tensors_no_vc_check", ())]
 
 
+assert_later = torch._assert_async
+"""Takes a truth value and a message. On a GPU it fails on the device, so it needs no sync."""
 without_autocast = torch._C._DisableAutocast  # `torch.autocast` raises for a device that lacks it
 dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -328,6 +331,34 @@ def calls_nested_regions(module: torch.fx.GraphModule) -> bool:
 
 def ends_in_graph_break(module: torch.fx.GraphModule) -> bool:
     return bool(getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False))
+
+
+def is_inner_frame() -> bool:
+    """Whether Dynamo is compiling a function that the user's compiled one calls, or resumes in, after a break."""
+    frame, called = inspect.currentframe(), False
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+        module = frame.f_globals.get("__name__") or ""
+        called = module != "torch._dynamo.convert_frame" and (called or not module.startswith("torch."))
+        frame = frame.f_back
+    return frame is not None and called
+
+
+def size_from_data(like: Any, least: int) -> Any:
+    """A new symbol for a size of an op's result, whatever ``capture_dynamic_output_shape_ops`` says."""
+    from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
+
+    size = like.fake_mode.shape_env.create_unbacked_symint()
+    _constrain_range_for_size(size, min=least)
+    return size
+
+
+def wrapper_of(kind: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
+    """A contiguous tensor of the subclass `kind` that has no memory."""
+    return torch.Tensor._make_wrapper_subclass(kind, like.shape, dtype=dtype, device=like.device)
+
+
+map_leaves = torch.utils._pytree.tree_map
+without_overrides = torch._C.DisableTorchFunctionSubclass
 
 
 def is_cut_by_ddp(module: torch.fx.GraphModule) -> bool:

@@ -18,6 +18,7 @@ from coda_inductor.graph.replay import Replays
 from coda_inductor.lowering.choice import Target
 from coda_inductor.lowering.run import Launch
 from coda_inductor.options import Options
+from coda_inductor.padding import rewrite as padding
 from coda_inductor.patterns.find import find
 from coda_inductor.patterns.matches import Matches
 from coda_inductor.reparam.rewrite import call, policies
@@ -26,7 +27,7 @@ from coda_inductor.reparam.rewrite.overwrites import Watch
 from coda_inductor.reparam.rewrite.returned_logits import Logits, reattached
 from coda_inductor.reparam.rewrite.trial import Trials
 
-CACHEABLE = (*call.CACHEABLE, *attention.CACHEABLE)
+CACHEABLE = (*call.CACHEABLE, *attention.CACHEABLE, *padding.CACHEABLE)
 """Every function that the pass puts into a graph."""
 
 
@@ -94,7 +95,7 @@ def transform(
         if twice:
             result.declined += _refuse(found, "the graph calls `autograd.grad` with `create_graph=True`")
             continue
-        done = rewrite(body.graph, found, trials, root=wrapped and body is module)
+        done = rewrite(body.graph, found, trials, root=wrapped and body is module, lazy=options.logits == "lazy")
         result.fused += [site for record in done.records for site in record.sites]
         result.declined += done.declined
         result.logits += done.logits
@@ -106,23 +107,32 @@ def transform(
             body.graph.lint()
             body.recompile()
     if "mask" not in options.disable and not twice:
-        settings = attention.Settings(cudagraphs, same_random, spelled="attention" not in options.disable)
+        advises = options.padding == "exact" and "rows" not in options.disable and bool(result.regions)
+        settings = attention.Settings(cudagraphs, same_random, "attention" not in options.disable, advises)
         masks = attention.rewrite(module, settings, replays)
         result.fused += [finding for finding in masks if isinstance(finding, Fused)]
         result.declined += [finding for finding in masks if isinstance(finding, Declined)]
+    if result.regions and "rows" not in options.disable:
+        _rows(module, result, replays, skips_forward=options.padding == "skip")
     for (path, body, _), own in zip(bodies, operations, strict=True):
         policies.honour(body, own, {record.name: record.replaced for record in result.regions.get(path, ())})
     result.targets = trials.targets
-    result.fused += _rows(result)
     return result
 
 
-def _rows(result: Transformed) -> list[Fused]:
-    """The one site of a graph whose GEMMs skip rows. It stands at the first region's line."""
-    records = [record for records in result.regions.values() for record in records]
-    families = {launch.family for launch in result.launches if launch.program.skips and launch.program.a}
-    kernel = next((family for family in ("triton", "cute", "reference") if family in families), None)
-    return [Fused("rows", records[0].sites[0].source, kernel)] if kernel else []
+def _rows(module: GraphModule, result: Transformed, replays: Replays, *, skips_forward: bool) -> None:
+    """A graph whose GEMMs skip rows is one site, at its first region's line."""
+    source = next(iter(result.regions.values()))[0].sites[0].source
+    gemms = [launch for launch in result.launches if launch.program.a]
+    families = {launch.family for launch in gemms if launch.program.skips}
+    if skips_forward:
+        try:
+            result.logits = padding.rewrite(module, replays, result.logits)
+            families = {launch.family for launch in gemms}
+        except Refusal as refusal:
+            result.declined += refusal.declining(("rows", source))
+    if kernel := next((family for family in ("triton", "cute", "reference") if family in families), None):
+        result.fused.append(Fused("rows", source, kernel))
 
 
 def _memories(bodies: list[GraphModule], replays: Replays) -> dict[GraphModule, Memory]:

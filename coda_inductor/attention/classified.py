@@ -85,7 +85,7 @@ def _size_node(scope: Scope, size: Any) -> Node | int | None:
     return next((node for node in inputs if type(example(node)) is type(size) and equal(example(node), size)), None)
 
 
-def insert_all(masks: list[Classified]) -> Iterator[tuple[Scope, Call, Any]]:
+def insert_all(masks: list[Classified], advises: bool) -> Iterator[tuple[Scope, Call, Any]]:
     """Gives each reader with its arguments for `attend`. `masks` are in the order of their first use."""
     for group in _groups([mask for mask in masks if mask.readers]):
         first, graph = group[0], group[0].scope.module.graph
@@ -97,7 +97,7 @@ def insert_all(masks: list[Classified]) -> Iterator[tuple[Scope, Call, Any]]:
             name = "-".join(recipe.fingerprint(use) for recipe, use in recipes)
             sizes = [*(size for recipe, _ in recipes for size in recipe.sizes), *grids] if recipes else []
             like = first.scope.bring(first.nodes[0])
-            classified = insert(like, classify, described, grids, name, sizes)
+            classified = insert(like, classify, described, grids, name, sizes, advises)
             parts = [insert(like, operator.getitem, classified, index) for index in range(PARTS * len(group))]
         for index, mask in enumerate(group):
             for scope, call in mask.readers:

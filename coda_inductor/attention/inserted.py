@@ -39,8 +39,7 @@ def _keep(keeps: Sequence[Any], biases: Sequence[Tensor]) -> Tensor:
     return functools.reduce(torch.logical_and, (term(*each)[:, 0] for each in keeps))
 
 
-def classify(masks: Sequence[Any], grids: Sequence[int], name: str, sizes: Sequence[int]) -> tuple[Tensor, ...]:
-    """The `PARTS` of each mask, which is its keeps, its biases, its fill and whether it may be dense. See `ops`."""
+def _measured(masks: Sequence[Any], grids: Sequence[int]) -> tuple[list[Tensor], list[Tensor], list[int]]:
     keeps, measured, whole = [], [], []
     for i, (own_keeps, own_biases, fill, may_be_dense) in enumerate(masks):
         biases = [term(*each).detach() for each in own_biases]
@@ -48,8 +47,27 @@ def classify(masks: Sequence[Any], grids: Sequence[int], name: str, sizes: Seque
         keeps.append(keep if may_be_dense else keep.new_empty(1, 1, 0))
         measured.append(measures(keep, biases, Fill(*fill)))
         whole += [*grids[2 * i : 2 * i + 2], keep.shape[2]]
-    buffers, count = torch.ops.coda.classify(keeps, measured, whole, name, sizes), PARTS - 1
-    return tuple(part for i, last in enumerate(measured) for part in (*buffers[i * count : (i + 1) * count], last))
+    return keeps, measured, whole
+
+
+def _parts(buffers: Sequence[Tensor], *lasts: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    count, ends = PARTS - 1, enumerate(zip(*lasts, strict=True))
+    return tuple(part for i, last in ends for part in (*buffers[i * count : (i + 1) * count], *last))
+
+
+def classify(
+    masks: Sequence[Any], grids: Sequence[int], name: str, sizes: Sequence[int], advises: bool
+) -> tuple[Tensor, ...]:
+    """The `PARTS` of each mask, which is its keeps, its biases, its fill and whether it may be dense. See `ops`."""
+    keeps, measured, whole = _measured(masks, grids)
+    return _parts(torch.ops.coda.classify(keeps, measured, whole, name, sizes, advises), measured)
+
+
+def classify_live(masks: Sequence[Any], read: Tensor, keyless_read: Sequence[bool]) -> tuple[Tensor, ...]:
+    """One more part of each mask, and then the two lists of rows. `read` is [batch, length]."""
+    keeps, measured, whole = _measured(masks, [*read.shape] * len(masks))
+    *buffers, index, place = torch.ops.coda.classify_live(keeps, measured, whole, read, list(keyless_read))
+    return *_parts(buffers, measured, buffers[-len(masks) :]), index, place
 
 
 def copy_heads(x: Tensor) -> Tensor:

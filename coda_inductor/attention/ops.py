@@ -5,6 +5,8 @@ mask's bits. Only what the route needs is written. The header is on the host, so
 
 Masks that depend on shapes alone are classified once for each `name` and `sizes`, which then stand in for the header.
 That keeps host tensors and syncs out of CUDA graphs. The names ``causal`` and ``full`` need no classification.
+
+``coda::classify_live`` also picks the rows that a forward computes. Attention then gets those as one row of tokens.
 """
 
 import functools
@@ -15,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coda_inductor.attention import routes
+from coda_inductor import torch_private as private
+from coda_inductor.attention import live, routes
 from coda_inductor.attention.form import Form
 from coda_inductor.attention.kernels import cuda, dense
 from coda_inductor.attention.masks import PARTS, Mask
@@ -28,7 +31,7 @@ _BUFFERS = PARTS - 1
 _remembered: dict[tuple[str | int, ...], list[Structure]] = {}
 
 
-def _buffers(masks: Sequence[Tensor], spans: object, grids: Sequence[int], name: str, sizes: object) -> list[Tensor]:
+def _buffers(masks: Sequence[Tensor], spans: object, grids: Sequence[int], name: str, *_: object) -> list[Tensor]:
     """`grids` holds the batch size and the numbers of queries and keys of each mask. One with no keys needs no bits."""
     buffers = []
     for mask, batch, queries in zip(masks, grids[::3], grids[1::3], strict=True):
@@ -42,7 +45,9 @@ def _buffers(masks: Sequence[Tensor], spans: object, grids: Sequence[int], name:
 
 
 def _fetch(spans: Sequence[Tensor]) -> list[Tensor]:
-    """Bring every mask's spans to the host, in the forward's one sync."""
+    """Bring every mask's spans to the host, in the forward's one sync, unless a CUDA graph is being captured."""
+    if _is_capturing(spans[0]):
+        return list(spans)
     if len(spans) == 1:
         return [spans[0].cpu()]
     parts = torch.cat([each.flatten() for each in spans]).cpu().split([each.numel() for each in spans])
@@ -56,41 +61,108 @@ def _say_that_capture_is_dense() -> None:
     )
 
 
+def _is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def _structures(masks: Sequence[Tensor], spans: Sequence[Tensor], grids: Sequence[int]) -> list[Structure]:
-    if masks[0].is_cuda and torch.cuda.is_current_stream_capturing():  # A replay may bring any other values.
+    """`spans` are on the host, unless a CUDA graph is being captured. Its replay may bring any other values."""
+    if _is_capturing(masks[0]):
         _say_that_capture_is_dense()
         found = [
             Structure(Header(Route.DENSE, keyless=Keyless.OTHER, sunk=len(x) > 3, real=-(len(x) > 3))) for x in spans
         ]
     else:
-        found = [recover(fetched, *grids[3 * i : 3 * i + 3]) for i, fetched in enumerate(_fetch(spans))]
+        found = [recover(fetched, *grids[3 * i : 3 * i + 3]) for i, fetched in enumerate(spans)]
     for i, (mask, (header, *tables)) in enumerate(zip(masks, found, strict=True)):
         if header.route is Route.DENSE or (len(spans[i]) > 3 and (header.keyless or header.sunk)):
             header = header._replace(mask_batch=mask.shape[0], mask_queries=mask.shape[1])
-        found[i] = Structure(header, *(x.pin_memory() if x is not None and mask.is_cuda else x for x in tables))
+        found[i] = Structure(header._replace(batch=grids[3 * i]), *tables)
     return found
 
 
-@define("(Tensor[] masks, Tensor[] spans, SymInt[] grids, str name, SymInt[] sizes) -> Tensor[]", _buffers)
-def classify(
-    masks: Sequence[Tensor], spans: Sequence[Tensor], grids: Sequence[int], name: str, sizes: Sequence[int]
-) -> list[Tensor]:
-    buffers = _buffers(masks, spans, grids, name, sizes)
-    structures = _remembered.get((name, *sizes)) or _structures(masks, spans, grids)
+def _pinned(table: Tensor, like: Tensor) -> Tensor:
+    return table.pin_memory() if like.is_cuda and table.is_cpu else table
+
+
+def _send(table: Tensor, buffer: Tensor) -> Tensor:
+    """Into the start of `buffer`, with no wait."""
+    buffer[: len(table)].copy_(_pinned(table, buffer), non_blocking=True)
+    return buffer
+
+
+def _fill(buffers: list[Tensor], masks: Sequence[Tensor], structures: list[Structure]) -> list[Structure]:
     cudnn = int(cuda.prefers_cudnn(masks[0].device))
-    structures = [structure._replace(header=structure.header._replace(cudnn=cudnn)) for structure in structures]
-    if name:
-        _remembered[(name, *sizes)] = structures
+    structures = [  # Pinned, so that no copy waits, and a CUDA graph can copy remembered tables again.
+        Structure(header._replace(cudnn=cudnn), *(_pinned(x, masks[0]) if x is not None else x for x in tables))
+        for header, *tables in structures
+    ]
     for index, (mask, structure) in enumerate(zip(masks, structures, strict=True)):
         header, bounds, padded, packed = buffers[index * _BUFFERS : (index + 1) * _BUFFERS]
-        if not name:
+        if header.is_cpu:
             header.copy_(header.new_tensor(structure.header.flat()))
         for table, buffer in ((structure.bounds, bounds), (structure.padded, padded)):
             if table is not None:
-                buffer[: len(table)].copy_(table, non_blocking=True)
+                _send(table, buffer)
         if structure.header.mask_batch:
             dense.pack(mask, packed)
+    return structures
+
+
+@define(
+    "(Tensor[] masks, Tensor[] spans, SymInt[] grids, str name, SymInt[] sizes, bool advises) -> Tensor[]", _buffers
+)
+def classify(
+    masks: Sequence[Tensor],
+    spans: Sequence[Tensor],
+    grids: Sequence[int],
+    name: str,
+    sizes: Sequence[int],
+    advises: bool,
+) -> list[Tensor]:
+    buffers = _buffers(masks, spans, grids, name)
+    if (structures := _remembered.get((name, *sizes))) is None:
+        spans = _fetch(spans)
+        structures = _structures(masks, spans, grids)
+        whole = structures[0].header.route is Route.FULL or _is_capturing(masks[0])
+        if advises and not (name or live.advised or whole) and grids[1] == grids[2]:
+            live.advise(spans[0], *grids[:2])
+    structures = _fill(buffers, masks, structures)
+    if name:
+        _remembered[(name, *sizes)] = structures
     return buffers
+
+
+def _live_buffers(
+    masks: Sequence[Tensor], spans: object, grids: Sequence[int], read: Tensor, *rest: Any
+) -> list[Tensor]:
+    """With real tensors, the last of `rest` is how many rows are computed."""
+    count = rest[-1] if private.has_data(read) else private.size_from_data(read, live.FEWEST)
+    own = [read.new_empty(3 * read.numel(), dtype=torch.int32) for _ in masks]
+    rows = (read.new_empty(size, dtype=torch.int64) for size in (count, read.numel()))
+    return [*_buffers(masks, spans, grids, ""), *own, *rows]
+
+
+@define("(Tensor[] masks, Tensor[] spans, SymInt[] grids, Tensor read, bool[] keyless_read) -> Tensor[]", _live_buffers)
+def classify_live(
+    masks: Sequence[Tensor], spans: Sequence[Tensor], grids: Sequence[int], read: Tensor, keyless_read: Sequence[bool]
+) -> list[Tensor]:
+    """For attention on the rows that are computed: as `classify`, and then each mask's spans over them.
+
+    Last come those rows' positions, and each position's place among them, which is -1 unless it is live.
+    """
+    *spans, wanted = _fetch([*spans, read.int()])
+    needed = None if _is_capturing(read) else live.needed(spans, wanted.bool(), keyless_read)
+    compacted = None if needed is None else live.compacted(spans, needed)
+    index = place = torch.arange(read.numel(), device=wanted.device)
+    if needed is not None and compacted is not None:
+        index, place = needed.flatten().nonzero()[:, 0], needed.flatten().cumsum(0) - 1
+    *buffers, sent_index, sent_place = _live_buffers(masks, spans, grids, read, len(index))
+    _fill(buffers, masks, [each.structure for each in compacted] if compacted else _structures(masks, spans, grids))
+    for each, buffer in zip(compacted or (), buffers[-len(masks) :], strict=False):
+        _send(each.spans.flatten(), buffer)
+    place = place if needed is None else place.where(needed.flatten(), -1)
+    return [*buffers, _send(index, sent_index), _send(place, sent_place)]
 
 
 def constant_header(name: str, cudnn: bool, batch: int, queries: int, keys: int) -> Header:
@@ -107,8 +179,17 @@ def attention_of(q: Tensor, k: Tensor, v: Tensor, state: Tensor, *call: Any) -> 
         header = constant_header(name, index, q.shape[0], q.shape[1], k.shape[1])
     else:
         header = _remembered[(name, *sizes)][index].header if name else Header.of(parts[0].tolist())
-    mask = Mask(header, biases, parts[1:])
-    return routes.Attention(q.contiguous(), k.contiguous(), v.contiguous(), mask, Form.loads(form), state)
+    mask, (q, k, v) = Mask(header, biases, parts[1:PARTS]), (x.contiguous() for x in (q, k, v))
+    if len(parts) > PARTS and header.batch:
+        q, k, v = (x.view(header.batch, -1, *x.shape[2:]) for x in (q, k, v))
+    elif len(parts) > PARTS:
+        mask = Mask(header, (), (*parts[1 : PARTS - 1], parts[PARTS][: 3 * q.shape[1]].view(3, 1, -1)))
+    return routes.Attention(q, k, v, mask, Form.loads(form), state)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, state: Tensor, *call: Any) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse = attention_of(q, k, v, state, *call).forward()
+    return out.view(*q.shape[:3], -1), lse.view(-1, *q.shape[:2]), state
 
 
 def _results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
@@ -129,8 +210,7 @@ def _flops(q: Tensor, k: Tensor, v: Tensor, *_: object, with_keys: int = 1, with
 @define(f"(Tensor q, Tensor k, Tensor v, {_CALL}) -> (Tensor, Tensor, Tensor)", _results, flops=_flops)
 def attention(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The output, its log-sum-exp, and what dropout drew."""
-    state = q.new_empty(routes.STATE, dtype=torch.int64)
-    return *attention_of(q, k, v, state, *call).forward(), state
+    return _forward(q, k, v, q.new_empty(routes.STATE, dtype=torch.int64), *call)
 
 
 @define(
@@ -141,8 +221,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, Tens
 )
 def attention_with_dropout(q: Tensor, k: Tensor, v: Tensor, nonce: Tensor, *call: Any) -> tuple[Tensor, Tensor, Tensor]:
     """A random `nonce` keeps the compiler from merging two calls on the same operands."""
-    state = q.new_zeros(routes.STATE, dtype=torch.int64)
-    return *attention_of(q, k, v, state, *call).forward(), state
+    return _forward(q, k, v, q.new_zeros(routes.STATE, dtype=torch.int64), *call)
 
 
 @define(
@@ -154,4 +233,8 @@ def attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any
 ) -> list[Tensor]:
     """The gradients of q, k, v and the learned biases."""
-    return list(attention_of(q, k, v, *rest).backward(grad.contiguous(), out.contiguous(), lse.contiguous()))
+    call = attention_of(q, k, v, *rest)
+    grid = call.whole.q.shape[:2]
+    grad, out = (x.contiguous().view(*grid, *x.shape[2:]) for x in (grad, out))
+    found = call.backward(grad, out, lse.contiguous().view(-1, *grid))
+    return [*(gradient.view(x.shape) for gradient, x in zip(found, (q, k, v), strict=False)), *found[3:]]

@@ -15,6 +15,7 @@ from coda_inductor.attention.classified import Classified, insert, plain
 from coda_inductor.attention.inserted import attend, attend_one_query, attend_unmasked, classify, copy_heads
 from coda_inductor.attention.kernels import choice, cuda, flash4
 from coda_inductor.attention.ops import constant_header
+from coda_inductor.attention.repeats import Heads
 from coda_inductor.attention.scopes import Scope, walk
 from coda_inductor.attention.structure import Route
 from coda_inductor.findings import Declined, Fused, Kind, Refusal
@@ -35,6 +36,8 @@ class Settings(NamedTuple):
     """Whether Inductor is asked to draw the random numbers that eager would."""
     spelled: bool = True
     """Whether the kind ``attention`` is wanted."""
+    advises: bool = False
+    """Whether to tell of much padding, which an option would skip."""
 
 
 def rewrite(graph_module: GraphModule, settings: Settings, replays: Replays | None = None) -> list[Fused | Declined]:
@@ -51,7 +54,10 @@ def rewrite(graph_module: GraphModule, settings: Settings, replays: Replays | No
             plan.site("mask", scope, node, [node])
         elif settings.spelled and describe(node) == "softmax" and (path := spelled.path_through(scope.survey, node)):
             plan.site("attention", scope, node, path)
-    made = [*plan.fixed, *((*each[:2], attend, each[2]) for each in classified.insert_all(plan.masks))]
+    made = [
+        *plan.fixed,
+        *((*each[:2], attend, each[2]) for each in classified.insert_all(plan.masks, settings.advises)),
+    ]
     replaced = [(scope, call, _replacement(scope, call, function, args)) for scope, call, function, args in made]
     for _, call, new in replaced:
         call.node.replace_all_uses_with(new)
@@ -155,6 +161,7 @@ def _replacement(scope: Scope, call: Call, function: Callable[..., Any], args: A
         node = graph.call_function(function, *map_arg(((*operands, *args), options), scope.bring))
         node.meta.update(call.node.meta)
         if call.axes != USUAL:
+            node.meta["example_value"] = Heads(call.node, call.axes).value
             node = graph.call_function(from_heads, (node, *plain(call.axes)))
             node.meta.update(call.node.meta)
         if call.dtype != dtype(call.node):

@@ -62,7 +62,7 @@ class Scope:
         if node not in self._passed:
             self.caller.args = (*self.caller.args, self.outer.bring(node))
             with self.module.graph.inserting_after(max(self._placeholders())):
-                self._passed[node] = self.module.graph.placeholder(f"coda_mask_{len(self._passed)}")
+                self._passed[node] = self.module.graph.placeholder(f"coda_mask_{len(self.caller.args)}")
             self._passed[node].meta["example_value"] = example(node)
         return self._passed[node]
 

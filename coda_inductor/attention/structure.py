@@ -77,6 +77,8 @@ class Header(NamedTuple):
     """How many queries that call has: the padded ones, and under a window some blanks."""
     cudnn: int = 0
     """Whether PyTorch preferred cuDNN in the forward. The backward may run outside the `sdpa_kernel` that said no."""
+    batch: int = 0
+    """Where tokens arrive as one row, how many rows they stand for. Zero if only the live ones arrive."""
     main: Extent = Extent()
     padding: Extent = Extent()
     in_place: Extent = Extent()

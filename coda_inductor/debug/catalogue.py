@@ -4,6 +4,7 @@ from coda_inductor.attention import codes as attention
 from coda_inductor.findings import Code
 from coda_inductor.graph import codes as graph
 from coda_inductor.lowering import codes as lowering
+from coda_inductor.padding import codes as padding
 from coda_inductor.patterns import codes as patterns
 from coda_inductor.reparam import codes as reparam
 
@@ -13,6 +14,7 @@ FOLDERS = {
     "The match cannot be rewritten": reparam,
     "No kernel should run it": lowering,
     "The attention call stays as written": attention,
+    "The forward computes its padding": padding,
 }
 
 _INTRODUCTION = """\

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from coda_inductor.epilogue import blocks
-from coda_inductor.epilogue.program import Formula, Op, Pairing, Part, Program
+from coda_inductor.epilogue.program import BLOCK, Formula, Op, Pairing, Part, Program
 
 
 def evaluate(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -16,11 +16,19 @@ def evaluate(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
         return _whole(program, operands)
     size = operands[program.row_operand].shape[program.skips == "depth"]
     live = blocks.positions(operands[-1], size)
-    if len(live) == size:
-        return _whole(program, operands)
     axes = {"a": 1, "b": 1} if program.skips == "depth" else {"a": 0, "tile": 0, "row": 0}
-    pairs = zip(program.operands, operands, strict=True)
-    results = _whole(program, [x.index_select(axes[o.role], live) if o.role in axes else x for o, x in pairs])
+
+    def at(positions: Tensor) -> list[Tensor]:
+        pairs = zip(program.operands, operands, strict=True)
+        return _whole(program, [x.index_select(axes[o.role], positions) if o.role in axes else x for o, x in pairs])
+
+    if all(output.sink.startswith("row") for part in program.parts for output in part.outputs):
+        # As in a kernel, a matrix that is not stored never exists whole.
+        results = [torch.cat(pieces) for pieces in zip(*map(at, live.split(BLOCK)), strict=True)]
+    elif len(live) == size:
+        return _whole(program, operands)
+    else:
+        results = at(live)
     for i, (width, output) in enumerate((part.width, output) for part in program.parts for output in part.outputs):
         if program.skips == "rows" and output.sink != "column_sum":
             of_zeros = math.log(width) if output.sink == "row_logsumexp" else 0.0

@@ -20,8 +20,11 @@ def best_family():
     return "cute" if not REHEARSAL and torch.cuda.get_device_capability() == (9, 0) else "triton"
 
 
-def gemm_launches():
+def gemm_launches(plain=False):
+    """Of the GEMMs with an epilogue, or else of the `plain` ones, which run on our kernels to skip rows."""
     counts = Counter()
     for kernel in op.kernels.values():
-        counts[kernel.plan.family] += kernel.launches if kernel.program.a else 0
+        counts[kernel.plan.family] += (
+            kernel.launches if kernel.program.a and kernel.program.has_epilogue != plain else 0
+        )
     return counts

@@ -184,9 +184,8 @@ class Epilogue:
                 return f"{state} = absorb({state}, {self._padded(value, _number(-math.inf))})"
             case "column_sum":
                 sums = f"tl.sum(tl.where(in_rows, {value}, 0.0), 0)[None, :]"
-                exists = [f"(tile_m * {self.tiling.rows} + 0 * n < M)"] * (
-                    self.skips == "rows"
-                )  # The last block is whole.
+                # The tiles of a whole last block are taken, even those past M.
+                exists = [f"(tile_m * {self.tiling.rows} + 0 * n < M)"] * (self.skips == "rows")
                 masks = " & ".join(["in_columns"] * self.ragged + exists)
                 bands, mask = self.tiling.bands, masks and f", {masks}"
                 return "; ".join(

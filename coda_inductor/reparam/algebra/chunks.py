@@ -24,9 +24,9 @@ _WAVES = 33 * MULTIPLE
 """The tiles of such a slice of the weight's gradient keep all 132 multiprocessors of an H100 busy to the end."""
 
 
-def chunks(size: int) -> list[slice]:
+def chunks(size: int, fewest: int = 1) -> list[slice]:
     """Equal slices that cover `size`, and a last one that may be shorter."""
-    count = min(MOST, -(-size // NARROWEST))
+    count = min(MOST, max(fewest, -(-size // NARROWEST)))
     step = -(-size // (count * MULTIPLE)) * MULTIPLE
     if -step % _WAVES <= step // 16:
         step += -step % _WAVES
@@ -36,8 +36,8 @@ def chunks(size: int) -> list[slice]:
 class Chunked:
     """Puts a layer's gradients together from those of its chunks. Each slice of the weight's is one whole GEMM."""
 
-    def __init__(self, backward: Backward, linear: Linear) -> None:
-        self.backward, self.linear, self.spans = backward, linear, chunks(linear.width)
+    def __init__(self, backward: Backward, linear: Linear, fewest: int) -> None:
+        self.backward, self.linear, self.spans = backward, linear, chunks(linear.width, fewest)
         trained = linears.trained(linear, backward.gradients)
         self._x = norms.normalised(backward.input, linear.dtype) if trained else None
         self._d_weight = linear.weight.new_empty(linear.weight.shape) if trained and len(self.spans) > 1 else None

@@ -35,6 +35,13 @@ def _value(term: LossTerm, rows: Statistics, labels: Any, vocabulary: int) -> Te
     return losses.sum() if term.reduction == "sum" else losses.sum() / counted.sum()
 
 
+def _ignored(terms: Sequence[LossTerm], labels: Tensor) -> Tensor | None:
+    """The rows that all of `terms` ignore. None if one of them ignores nothing."""
+    if not terms or any(term.name != "cross_entropy" for term in terms):
+        return None
+    return functools.reduce(torch.logical_and, (labels == term.ignore_index for term in terms))
+
+
 @record
 class LossTerms(NamedTuple):
     terms: tuple[LossTerm, ...]
@@ -52,15 +59,21 @@ class LossTerms(NamedTuple):
 
     def spread(self, labels: Tensor, shape: Sequence[int]) -> Tensor:
         """A label for every row: zero where the row is not selected, or where every term ignores it."""
-        pickers = [term for term in self.terms if term.name != "logsumexp"]
-        if pickers and all(term.name == "cross_entropy" for term in pickers):
-            ignored = functools.reduce(torch.logical_and, (labels == term.ignore_index for term in pickers))
-            labels = torch.where(ignored, 0, labels)
+        ignored = _ignored([term for term in self.terms if term.name != "logsumexp"], labels)
+        return self._in_all_rows(labels if ignored is None else torch.where(ignored, 0, labels), shape)
+
+    def counted(self, labels: Tensor | None, shape: Sequence[int], device: torch.device) -> Tensor:
+        """Whether any term reads each row."""
+        if labels is not None and (ignored := _ignored(self.terms, labels)) is not None:
+            return self._in_all_rows(~ignored, shape)
+        return self._in_all_rows(self._select(torch.ones(shape, dtype=torch.bool, device=device)), shape)
+
+    def _in_all_rows(self, values: Tensor, shape: Sequence[int]) -> Tensor:
         if not self.selection:
-            return labels.reshape(-1)
-        spread = labels.new_zeros(shape)
+            return values.reshape(-1)
+        spread = values.new_zeros(shape)
         selected = self._select(spread)
-        selected.copy_(labels.reshape(selected.shape))
+        selected.copy_(values.reshape(selected.shape))
         return spread.reshape(-1)
 
     def read(self, rows: Statistics, labels: Tensor | None, shape: Sequence[int], vocabulary: int) -> list[Tensor]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from coda_inductor import torch_private as private
 from coda_inductor import tree
 from coda_inductor.epilogue.derivative import gradients as derive
 from coda_inductor.epilogue.language import Expr, apply, call, column_index, row, row_logsumexp, row_sum, store, tile
@@ -27,7 +28,12 @@ from coda_inductor.reparam.regions.protocol import Recipe, Returned
 from coda_inductor.reparam.runtime.differentiable import Forward, Gradients, differentiate
 from coda_inductor.reparam.runtime.layout import Layout
 from coda_inductor.reparam.runtime.runner import Results, Runner
+from coda_inductor.reparam.runtime.skipped import watched
 from coda_inductor.tree import record
+
+_LAZY_CHUNKS = 4
+"""The fewest, or a small vocabulary's gradient would be the very tensor that lazy logits avoid."""
+_OUT_OF_RANGE = "index out of bounds: a label is outside the vocabulary"
 
 
 @record
@@ -49,39 +55,51 @@ class LossHead(NamedTuple):
     layout: Layout
     detached: bool = False
     """Whether the logits leave without a gradient."""
+    lazy: bool = False
+    """Whether they are never stored. The backward then computes each chunk again, and a stand-in has their shape."""
+    live: Tensor | None = None
+    """Which rows to compute, if not all. The others' logits are zero."""
 
     def apply(self, runner: Runner) -> Returned:
-        prepare = Preparation(self)
+        prepare, shape = Preparation(self), self.layout.shape[:-1]
         region = self._replace(
             input=prepare.input(self.input, self.linear.dtype),
             linear=linears.prepared(self.linear, prepare),
-            labels=None if self.labels is None else self.terms.spread(self.labels, self.layout.shape[:-1]),
+            labels=None if self.labels is None else self.terms.spread(self.labels, shape),
+            live=self.terms.counted(self.labels, shape, self.input.x.device) if self.lazy else self.live,
         )
         logits, statistics = differentiate(runner, region)
-        values = self.terms.read(statistics, self.labels, self.layout.shape[:-1], logits.shape[1])
-        return Returned((self.layout.restore(logits), *values))
+        values = self.terms.read(statistics, self.labels, shape, region.linear.width)
+        if logits is None:
+            return Returned((self.input.x.new_zeros((), dtype=self.layout.dtype).expand(self.layout.shape), *values))
+        return Returned((self.layout.restore(logits if self.live is None else watched(logits, self.live)), *values))
 
     def forward(self, runner: Runner, gradients: Gradients) -> Forward:
-        dtype = self.linear.dtype
+        dtype, runner = self.linear.dtype, runner.where_nonzero(tree.tensors(self.live))
         input = norms.with_state(self.input, dtype)
-        (z,) = Linears(runner, self.linear).forward(input)
-        logits = apply(self.logits_formula, [z.round(dtype)]) if self.logits_formula else z
+        z, logits = self._logits(runner, input, self.linear)
         scores = self._scores(logits.round(dtype))
-        results: Results = {"logits": store(logits, dtype)}
-        if self.logits_formula and not self._scaling and gradients.wants(self):
-            results["z"] = store(z, dtype)
+        results: Results = {}
+        if not self.lazy:
+            kept = logits if self.live is None else call("where", call("eq", row(self.live.float()), 0.0), 0.0, logits)
+            results["logits"] = store(kept, dtype)
+            if self.logits_formula and not self._scaling and gradients.wants(self):
+                results["z"] = store(z, dtype)
+        elif self.labels is not None:
+            private.assert_later(((self.labels >= 0) & (self.labels < self.linear.width)).all(), _OUT_OF_RANGE)
+            results["picked"] = row_sum(call("where", self._is_label(0), scores, 0.0))
         if self.terms.need_logsumexp:
             results["logsumexp"] = row_logsumexp(scores)
         if self.terms.need_total:
             results["total"] = row_sum(scores)
         (computed,) = runner.launch(results)
-        stored, picked = computed["logits"], None
-        if self.labels is not None:
+        stored, picked = computed.get("logits"), computed.get("picked")
+        if self.labels is not None and stored is not None:
             # Inductor checks an index's range, but would count a negative one from the end.
             labels = torch.where(self.labels < 0, stored.shape[1], self.labels)
             picked = value_of(self.scores_formula, precise(stored.gather(1, labels[:, None])[:, 0]))
         statistics = Statistics(computed.get("logsumexp"), picked, computed.get("total"))
-        saved = (norms.statistics(input), stored, computed.get("z"), statistics.logsumexp)
+        saved = (input.state if self.lazy else norms.statistics(input), stored, computed.get("z"), statistics.logsumexp)
         differentiable = (None if self.detached else stored, *statistics)
         return Forward((stored, statistics), differentiable, saved)
 
@@ -90,11 +108,13 @@ class LossHead(NamedTuple):
         if not tree.tensors(upstream):
             return
         backward = Backward(runner, self.input._replace(state=saved[0]), gradients, late=True)
-        chunked, x = Chunked(backward, self.linear), self.input.x
+        chunked, x = Chunked(backward, self.linear, _LAZY_CHUNKS if self.lazy else 1), self.input.x
         # Starting from zeros makes the first chunk's program that of the middle ones.
         carried = precise(x.new_zeros(x.shape)) if len(chunked.spans) > 2 and backward.reaches_input else None
         for span in chunked.spans:
-            d_weight, *others = chunked.through(span, functools.partial(self._slope, span, saved, d_logits, d_rows))
+            d_weight, *others = chunked.through(
+                span, functools.partial(self._slope, backward, span, saved, d_logits, d_rows)
+            )
             if span is chunked.spans[-1]:
                 backward.input_gradient(carried)
                 break
@@ -103,9 +123,17 @@ class LossHead(NamedTuple):
             d_rows = _delayed(d_rows, [d_weight, carried, *others])
         chunked.finish()
 
-    def deferred(self) -> tuple[LossHead, Recipe]:
+    def deferred(self, *, lazy: bool = False) -> tuple[LossHead, Recipe]:
         curved = not self.detached and bool(self._scaling and self._scaling.curve)
-        return self._replace(detached=True), Recipe(self.input, self.linear, self.logits_formula, curved)
+        return self._replace(detached=True, lazy=lazy), Recipe(self.input, self.linear, self.logits_formula, curved)
+
+    def _logits(self, runner: Runner, input: Input, linear: Linear) -> tuple[Expr, Expr]:
+        """The layer's result, and the logits before they are rounded."""
+        (z,) = Linears(runner, linear).forward(input)
+        return z, apply(self.logits_formula, [z.round(linear.dtype)]) if self.logits_formula else z
+
+    def _is_label(self, start: int) -> Expr:
+        return call("eq", column_index(), row((self.labels - start).float()))
 
     @property
     def _scaling(self) -> Scaling | None:
@@ -115,9 +143,15 @@ class LossHead(NamedTuple):
     def _scores(self, logits: Expr) -> Expr:
         return apply(self.scores_formula, [logits]) if self.scores_formula else logits
 
-    def _slope(self, span: slice, saved: Any, d_logits: Tensor | None, d: Statistics, piece: Linear) -> Slope:
+    def _slope(
+        self, backward: Backward, span: slice, saved: Any, d_logits: Tensor | None, d: Statistics, piece: Linear
+    ) -> Slope:
         _, stored, stored_z, logsumexp = saved
-        logits = tile(stored[:, span])
+        if self.lazy:
+            z, logits = (x.round(piece.dtype) for x in self._logits(backward.runner, backward.input, piece))
+        else:
+            logits = tile(stored[:, span])
+            z = logits if stored_z is None else tile(stored_z[:, span])
         scores = self._scores(logits)
         shares = []
         if d.logsumexp is not None:
@@ -125,15 +159,13 @@ class LossHead(NamedTuple):
         else:  # some operand must give the launch its width
             shares.append(call("where", call("lt", logits, logits), logits, 0.0))
         if d.picked is not None and self.labels is not None:
-            label = row((self.labels - span.start).to(d.picked.dtype))
-            shares.append(call("where", call("eq", column_index(), label), row(d.picked), 0.0))
+            shares.append(call("where", self._is_label(span.start), row(d.picked), 0.0))
         if d.total is not None:
             shares.append(row(d.total))
         (dy,) = derive(scores, total(shares), [logits])
         if d_logits is not None:
             dy = _where_read(d, dy) + tile(d_logits[:, span])
         if self.logits_formula and not self._scaling:
-            z = tile(stored_z[:, span])
             (dz,) = derive(apply(self.logits_formula, [z]), dy, [z])
         else:
             dz = dy * (self._scaling or Scaling(1.0)).slope(logits)

@@ -49,7 +49,7 @@ class Mlp(NamedTuple):
         y, passed, state = differentiate(runner, region)
         return Returned((self.layout.restore(y),), self.passed and self.passed.restore(passed), state)
 
-    def deferred(self) -> None:
+    def deferred(self, *, lazy: bool = False) -> None:
         return None
 
     def forward(self, runner: Runner, gradients: Gradients) -> Forward:

@@ -42,7 +42,7 @@ class Projection(NamedTuple):
         values = tuple(layout.restore(result) for layout, result in zip(self.layouts, results, strict=True))
         return Returned(values, self.passed and self.passed.restore(passed))
 
-    def deferred(self) -> None:
+    def deferred(self, *, lazy: bool = False) -> None:
         return None
 
     def forward(self, runner: Runner, gradients: Gradients) -> Forward:

@@ -15,6 +15,7 @@ from coda_inductor.reparam.algebra.norm import Input, NormState
 from coda_inductor.reparam.algebra.preparation import Preparation
 from coda_inductor.reparam.runtime.differentiable import Differentiable
 from coda_inductor.reparam.runtime.runner import Runner
+from coda_inductor.reparam.runtime.skipped import zeroed
 
 
 class Returned(NamedTuple):
@@ -36,12 +37,15 @@ class Recipe(NamedTuple):
     formula: Formula | None
     curved: bool
     """Whether it reads it even for the result's own gradient."""
+    live: Any = None
+    """Which rows the region computes, if not all."""
 
     def result(self) -> Tensor:
         prepare, dtype = Preparation(self), self.linear.dtype
         n = norms.normalised(norms.with_state(prepare.input(self.input, dtype), dtype), dtype)
         layer = Linears(Runner(Target("reference", None)), linears.prepared(self.linear, prepare))
-        return value_of(self.formula, layer.plain(n))
+        result = value_of(self.formula, layer.plain(n))
+        return result if self.live is None else zeroed(result, self.live[:, None])
 
 
 class Region(Differentiable, Protocol):
@@ -52,5 +56,8 @@ class Region(Differentiable, Protocol):
 
     def apply(self, runner: Runner) -> Returned: ...
 
-    def deferred(self) -> tuple[Any, Recipe] | None:
-        """If its first result can be differentiated outside the graph: the region without that gradient, and how."""
+    def deferred(self, *, lazy: bool = False) -> tuple[Any, Recipe] | None:
+        """If its first result can be differentiated outside the graph: the region without that gradient, and how.
+
+        A `lazy` one does not compute that result either.
+        """

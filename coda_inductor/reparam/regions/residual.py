@@ -36,7 +36,7 @@ class Residual(NamedTuple):
         h, state = differentiate(runner, region)
         return Returned((self.layout.restore(h),), state=state)
 
-    def deferred(self) -> None:
+    def deferred(self, *, lazy: bool = False) -> None:
         return None
 
     def forward(self, runner: Runner, gradients: Gradients) -> Forward:

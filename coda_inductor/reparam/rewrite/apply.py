@@ -55,9 +55,9 @@ class Rewritten(NamedTuple):
     """See `overwrites.reread_by`."""
 
 
-def rewrite(graph: Graph, found: Matches, trials: Trials, *, root: bool) -> Rewritten:
+def rewrite(graph: Graph, found: Matches, trials: Trials, *, root: bool, lazy: bool) -> Rewritten:
     """Rewrites in place. Only the `root` graph's outputs go to the caller of the compiled function."""
-    chosen, declined = select(graph, found, trials, root=root)
+    chosen, declined = select(graph, found, trials, root=root, lazy=lazy)
     rewriter = _Rewriter(graph)
     records, reread = [], dict[Any, bool]()
     for candidate, trial in chosen:
@@ -73,7 +73,7 @@ def rewrite(graph: Graph, found: Matches, trials: Trials, *, root: bool) -> Rewr
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.numbers = numbers(graph)
-        self.deferred: list[tuple[Recipe, Node]] = []
+        self.deferred: list[tuple[Recipe, Node, bool]] = []
         self._replaced: dict[Node, Node] = {}
         self._passed: dict[Node, Node] = {}
         """By each input that a region hands on."""
@@ -102,7 +102,7 @@ class _Rewriter:
         splice.finish(returned.values)
         self._remember(region, splice.start, returned)
         if candidate.detached:
-            self.deferred.append((region.deferred()[1], returned.values[0]))
+            self.deferred.append((region.deferred()[1], returned.values[0], candidate.lazy))
         fused_gemms = sum(len(part.b) for launch in trial.forward for part in launch.program.parts)
         about = node.name, type(region).__name__, tuple(_fused(candidate, trial)), inspect.getdoc(region) or "", names
         normed = region.input.norm is not None

@@ -42,6 +42,8 @@ class Candidate:
     cover: Cover
     detached: bool = False
     """Whether the first result gets its gradient outside the graph."""
+    lazy: bool = False
+    """Whether it is computed there too."""
 
 
 def of_residual(match: matches.Residual, following: matches.Projection | None) -> Candidate:

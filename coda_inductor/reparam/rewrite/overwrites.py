@@ -25,7 +25,7 @@ def reread_by(candidate: Candidate) -> dict[Any, bool]:
         return {}
     normed = [input.x for input in tree.find(candidate.region, Input) if input.norm]
     found = dict.fromkeys(storages([*normed, *(extra.tensor for extra in tree.find(candidate.region, Extra))]), False)
-    if deferred := candidate.region.deferred():
+    if not candidate.lazy and (deferred := candidate.region.deferred()):
         found |= dict.fromkeys(storages(candidate.outputs[:1]), deferred[1].curved)
     return found
 

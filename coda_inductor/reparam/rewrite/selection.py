@@ -23,9 +23,11 @@ _ADDITIONS = (operator.add, torch.add, "add")
 Choice = tuple[Candidate, Trial]
 
 
-def select(graph: Graph, found: Matches, trials: Trials, *, root: bool) -> tuple[list[Choice], list[Declined]]:
+def select(
+    graph: Graph, found: Matches, trials: Trials, *, root: bool, lazy: bool
+) -> tuple[list[Choice], list[Declined]]:
     """The sites in graph order, and what was dropped. The graph is not changed."""
-    selection = _Selection(graph, found, trials, root)
+    selection = _Selection(graph, found, trials, root, lazy)
     matches: list[Projection | Residual] = [*found.projections, *found.residuals]
     # From the end, because a sum makes the state only for a norm that has been accepted.
     for match in sorted(matches, key=_start, reverse=True):
@@ -46,8 +48,8 @@ def _start(match: Projection | Residual) -> Node:
 
 
 class _Selection:
-    def __init__(self, graph: Graph, found: Matches, trials: Trials, root: bool) -> None:
-        self.trials, self.root = trials, root
+    def __init__(self, graph: Graph, found: Matches, trials: Trials, root: bool, lazy: bool) -> None:
+        self.trials, self.root, self.lazy = trials, root, lazy
         self.chosen: list[Choice] = []
         self.declined: list[Declined] = []
         self.tails = {match.tail.output for match in found.projections if match.tail}
@@ -91,6 +93,11 @@ class _Selection:
             own = residual and residual.output
             hand_on = any(user > match.norm.output and user is not own for user in additions(match.norm.input))
         candidate = candidates.of_projection(match, residual, following, hand_on=hand_on, returned=self._returned)
+        if self.lazy:
+            try:
+                return returned_logits.made_lazy(candidate, root=self.root)
+            except Refusal as refusal:
+                self.declined += refusal.declining(("rows", candidate.sites[-1][1]))
         return returned_logits.detached_if_possible(candidate, root=self.root)
 
     def _accept(self, candidate: Candidate) -> None:

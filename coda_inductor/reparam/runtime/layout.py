@@ -1,7 +1,7 @@
 """From the rows that a kernel stores to the tensor that the model expects."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +13,14 @@ from coda_inductor.tree import record
 class Layout(NamedTuple):
     """How the model holds a result: ``view(shape).permute(axes)``, its axes lying in memory in `order`."""
 
-    shape: tuple[int, ...]
+    shape: Any
     dtype: torch.dtype
     axes: tuple[int, ...] | None = None
     order: tuple[int, ...] | None = None
 
     def restore(self, value: Tensor) -> Tensor:
-        value = value.reshape(self.shape).to(self.dtype)
+        """With no `shape`, it stays a matrix."""
+        value = (value.reshape(self.shape) if self.shape is not None else value.flatten(1)).to(self.dtype)
         if self.axes is not None:
             value = value.permute(self.axes)
         if self.order is not None:

@@ -92,7 +92,7 @@ def attention(q, k, v, mask, **options):
 
 def classified(q, mask):
     term = (mask, (tuple(range(mask.dim() - 4, mask.dim())), ()), 1.0, torch.bool)
-    return classify([([term], [], Fill(), True)], q.shape[:2], "", [])
+    return classify([([term], [], Fill(), True)], q.shape[:2], "", [], False)
 
 
 def routed(q, k, v, mask, parts=None):

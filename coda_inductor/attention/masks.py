@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from coda_inductor.attention.form import Fill, Form
+from coda_inductor.attention.kernels import tokens
 from coda_inductor.attention.kernels.dense import Dense, band, row_bytes
-from coda_inductor.attention.kernels.problem import Segments
+from coda_inductor.attention.kernels.problem import Segments, flat
 from coda_inductor.attention.structure import Extent, Header, Keyless, Route
 
 PARTS = 5
@@ -34,10 +34,14 @@ class Mask(NamedTuple):
     def main(self) -> Segments:
         return self._segments(0, self.header.main, self.header.window)
 
-    def padding(self) -> Segments:
-        """For the gathered queries. The last slot stands after the last key, and so has less of its window left."""
+    def padding(self, flag: Tensor | None) -> Segments:
+        """For the gathered queries. The last slot stands after the last key, and so has less of its window left.
+
+        A `flag` of zero empties them all.
+        """
         extent = self.header.padding
-        return self._segments(2 * self.header.main.bounds, extent, max(self.header.window - extent.most_queries, 0))
+        own = self._segments(2 * self.header.main.bounds, extent, max(self.header.window - extent.most_queries, 0))
+        return own if flag is None else Segments(own.query_bounds * flag, own.key_bounds * flag, *own[2:5])
 
     def padding_in_place(self) -> Segments:
         start, count = 2 * (self.header.main.bounds + self.header.padding.bounds), self.header.in_place.bounds
@@ -49,23 +53,29 @@ class Mask(NamedTuple):
         """The padded queries, among all tokens."""
         return self.tables[1][: self.header.padded]
 
-    def gather(self, tokens: Tensor, dim: int = 0) -> Tensor:
-        """The padded queries' part of `tokens`, laid out for their call. Blanks are zero, and add to no gradient."""
-        padded, slots = self.header.padded, self.header.slots
-        part = tokens.index_select(dim, self.padded)
-        if slots == padded:
-            return part
-        blank = part.new_zeros(*part.shape[:dim], slots, *part.shape[dim + 1 :])
-        return blank.index_copy_(dim, self.tables[1][padded : 2 * padded], part)
-
-    def scatter(self, part: Tensor, tokens: Tensor, dim: int = 0) -> None:
-        """Undo `gather`, into `tokens`."""
+    @property
+    def _slots(self) -> Tensor | None:
+        """Their places in their call, if that has blanks."""
         padded = self.header.padded
-        if self.header.slots > padded:
-            part = part.index_select(dim, self.tables[1][padded : 2 * padded])
-        if not dim and part.shape[-1] * part.element_size() % 8 == 0:  # The copy's time goes by its elements.
-            part, tokens = part.view(torch.int64), tokens.view(torch.int64)
-        tokens.index_copy_(dim, self.padded, part)
+        return self.tables[1][padded : 2 * padded] if self.header.slots > padded else None
+
+    def gather(self, x: Tensor, flag: Tensor | None = None) -> Tensor:
+        """The padded queries' part of `x`, laid out for their call. Blanks are zero, and add to no gradient."""
+        part = (x.new_empty if self._slots is None else x.new_zeros)(1, self.header.slots, *x.shape[2:])
+        tokens.move(flat(x), self.padded, part[0], self._slots, flag)
+        return part
+
+    def scatter(self, part: Tensor, x: Tensor, flag: Tensor | None = None) -> None:
+        """Undo `gather`, into `x`."""
+        tokens.move(part[0], self._slots, flat(x), self.padded, flag)
+
+    def gather_lse(self, lse: Tensor) -> Tensor:
+        part = lse.flatten(1).index_select(1, self.padded)[:, None]
+        slots = self._slots
+        return part if slots is None else part.new_zeros(len(lse), 1, self.header.slots).index_copy_(2, slots, part)
+
+    def scatter_lse(self, part: Tensor, lse: Tensor) -> None:
+        lse.flatten(1).index_copy_(1, self.padded, part[:, 0] if self._slots is None else part[:, 0, self._slots])
 
     def keyless(self, fill: Fill) -> Keyless:
         if self.biases or not self.header.keyless:

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from coda_inductor.attention.form import Form
-from coda_inductor.attention.kernels import blockwise, choice, flash4
+from coda_inductor.attention.kernels import blockwise, choice, flash4, tokens
 from coda_inductor.attention.kernels.problem import Problem, Result, flat
 from coda_inductor.attention.masks import Mask
 from coda_inductor.attention.structure import Keyless, Route
@@ -90,14 +89,11 @@ class Attention:
 
     def backward(self, grad: Tensor, out: Tensor, lse: Tensor) -> Sequence[Tensor]:
         """Padded queries and those with no key seldom reach the loss, and are skipped if their gradient is zero."""
-        header, (q, _, _, form) = self.mask.header, self.whole[:4]
-        asks = (self.mended or (self._structured and header.padded)) and not _is_capturing(q)
-        reached: Any = grad.flatten(2).any(-1) if asks else None
-        padded = _on_its_way(reached.flatten()[self.mask.padded].any()) if asks and header.padded else None
-        if self.mended and asks:  # NaN spreads from a void one, and dropout draws for all.
+        q, _, _, form = self.whole[:4]
+        if self.mended and not _is_capturing(q):  # NaN spreads from a void one, and dropout draws for all.
             skipped = self.mended is not Keyless.VOID and not form.dropout
-            keyless = _on_its_way(self.mask.keyless_queries(q) & (reached if skipped else True))
-        gradients = self._structured_backward(grad, out, lse, padded) if self._structured else None
+            keyless = _on_its_way(self.mask.keyless_queries(q) & (grad.flatten(2).any(-1) if skipped else True))
+        gradients = self._structured_backward(grad, out, lse) if self._structured else None
         if gradients is None:
             dense = self.dense()
             gradients = _backward(dense, grad, out, lse)
@@ -128,8 +124,8 @@ class Attention:
         plain = header.route is Route.CAUSAL and next(choice.takers(segmented), None) is not flash4.KERNEL
         return problem if plain else segmented
 
-    def _padding(self) -> Problem:
-        q, segments = self.mask.gather(flat(self.whole.q))[None], self.mask.padding()
+    def _padding(self, flag: Tensor | None = None) -> Problem:
+        q, segments = self.mask.gather(self.whole.q, flag), self.mask.padding(flag)
         return self.whole._replace(
             q=q, state=self.state[2:4], scores=self.mask.header.padding.scores, segments=segments
         )
@@ -143,21 +139,24 @@ class Attention:
             if not (own and _forward(self.whole._replace(scores=header.in_place.scores, segments=own, into=result))):
                 if (part := _forward(self._padding())) is None:
                     return None
-                mask.scatter(part[0][0], flat(result[0]))
-                mask.scatter(part[1][:, 0], result[1].flatten(1), dim=1)
+                mask.scatter(part[0], result[0])
+                mask.scatter_lse(part[1], result[1])
         route = Route.SEGMENTS if main.segments and main.causal else header.route
         served[route.name.lower() + "+padding" * bool(header.padded)] += 1
         return result
 
-    def _structured_backward(self, grad: Tensor, out: Tensor, lse: Tensor, padded: Any) -> Sequence[Tensor] | None:
+    def _structured_backward(self, grad: Tensor, out: Tensor, lse: Tensor) -> Sequence[Tensor] | None:
         mask, main = self.mask, self.main()
         silenced = mask.header.padded and main.segments is None
         main_lse = lse.flatten(1).index_fill(1, mask.padded, _SILENT).view(lse.shape) if silenced else lse
         gradients = _backward(main, grad, out, main_lse)
-        if gradients is None or not mask.header.padded or (padded and not padded()):
+        if gradients is None or not mask.header.padded:
             return gradients
-        results = mask.gather(flat(grad))[None], mask.gather(flat(out))[None], mask.gather(lse.flatten(1), 1)[:, None]
-        if (part := _backward(self._padding(), *results)) is None:
+        reached = tokens.any_nonzero(flat(grad), mask.padded)
+        results = mask.gather(grad, reached), mask.gather(out, reached), mask.gather_lse(lse)
+        if (part := _backward(self._padding(reached), *results)) is None:
             return None
-        mask.scatter(part[0][0], flat(gradients[0]))
-        return gradients[0], gradients[1].add_(part[1]), gradients[2].add_(part[2])
+        mask.scatter(part[0], gradients[0], reached)
+        for more, gradient in zip(part[1:], gradients[1:], strict=True):
+            tokens.move(flat(more), None, flat(gradient), None, reached)
+        return gradients

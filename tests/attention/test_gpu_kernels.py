@@ -99,7 +99,7 @@ def test_values_of_another_head_size(extra, grouped):
 
 def test_flex_attention_at_changing_lengths(monkeypatch):
     monkeypatch.setattr(flash4, "runs_on", lambda device: False)
-    monkeypatch.setattr(choice, "_LONG_KEYS", 0)
+    monkeypatch.setattr(choice, "_LARGEST_MASK", 0)
     for name in ("capped", "alibi"):
         for n in (300, 512, 70):
             assert ran_as_exactly_as_eager(SPELLINGS[name], on_gpu(n=n), ["left-padded"], n=n) == {FLEX}
@@ -108,7 +108,7 @@ def test_flex_attention_at_changing_lengths(monkeypatch):
 @pytest.mark.parametrize("long", [False, True])
 @pytest.mark.parametrize("name", ["alibi", "before-the-mask", "inside-the-mask"])
 def test_a_bias(name, long, monkeypatch):
-    monkeypatch.setattr(choice, "_LONG_KEYS", 0 if long else 2**20)
+    monkeypatch.setattr(choice, "_LARGEST_MASK", 0 if long else 2**40)
     function, learned = (SPELLINGS | WITH_A_LEARNED_BIAS)[name], [parameter(1, 4, N, N)] * (name != "alibi")
     ran = ran_as_exactly_as_eager(function, [*on_gpu(), *learned], ["causal", "left-padded", "holes"])
     assert ran == {FLEX} if long else ran <= {"cudnn", "efficient"}

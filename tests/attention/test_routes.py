@@ -6,7 +6,7 @@ from mask_cases import BATCH, MASKS, OTHER_SHAPES, Rewriter, attention, operands
 from torch.testing import assert_close
 
 from coda_inductor.attention.form import Form
-from coda_inductor.attention.kernels import dense
+from coda_inductor.attention.kernels import dense, tokens
 from coda_inductor.attention.routes import served
 from coda_inductor.attention.structure import Route, recover, spans
 
@@ -115,3 +115,17 @@ def test_right_padding_under_every_window(window):
         served.clear()
         assert_close(with_gradients(routed, qkv, mask), with_gradients(attention, qkv, mask), **EXACT)
         assert served == {"segments+padding": 1}
+
+
+@pytest.mark.parametrize("kind", ["right-padded-heavily", "window-right-padded"])
+@pytest.mark.parametrize("reached", [False, True])
+def test_the_kernels_that_copy_padded_queries(kind, reached, monkeypatch, poisoned_buffers):
+    if torch.cuda.is_available():
+        pytest.skip("the GPU's tests run them, and these operands need the interpreter")
+    monkeypatch.setattr(tokens, "_by_kernel", lambda x: True)
+    monkeypatch.setattr(tokens, "_BLOCKS", 3)
+    monkeypatch.setattr(tokens, "_LANES", 32)
+    mask, qkv = MASKS[kind][0](21), operands(21)
+    grad = torch.randn_like(qkv[0]) * mask[:, 0].diagonal(0, 1, 2)[:, :, None, None]
+    grad[:, :, 3, 7] += reached
+    assert_close(with_gradients(routed, qkv, mask, grad=grad), with_gradients(attention, qkv, mask, grad=grad), **EXACT)

@@ -1,6 +1,7 @@
 """Which kernel runs a problem: the first that takes it. One that fails is given up, with one warning."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -17,8 +18,8 @@ _Result = TypeVar("_Result")
 _STRUCTURED = (cpu.KERNEL, flash4.KERNEL, cuda.CUDNN, cuda.CUDNN_SEGMENTS, cuda.FLASH)
 _SHORT = (cpu.KERNEL, cuda.CUDNN, cuda.EFFICIENT, flex.KERNEL, blockwise.KERNEL)
 _LONG = (flex.KERNEL, *_SHORT)
-_LONG_KEYS = 1024
-"""From here on, the blocks that FlexAttention skips and the mask that it never writes outweigh its second forward."""
+_LARGEST_MASK = 2**29
+"""The most scores whose biases are written out. FlexAttention writes none, but takes several times as long."""
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,13 @@ ran: Counter[str] = Counter()
 broken: set[str] = set()
 
 
+def _is_large(*sizes: int) -> bool:
+    return math.prod(sizes) > _LARGEST_MASK
+
+
 def takers(problem: Problem) -> Iterator[Kernel]:
-    order = _STRUCTURED if problem.dense is None else _LONG if problem.k.shape[1] >= _LONG_KEYS else _SHORT
+    large = _is_large(*problem.q.shape[:3], problem.k.shape[1])
+    order = _STRUCTURED if problem.dense is None else _LONG if large else _SHORT
     return (kernel for kernel in order if kernel.name not in broken and kernel.takes(problem))
 
 
@@ -36,7 +42,8 @@ def foreseen(sizes: Sizes, form: Form, *, biased: bool) -> str | None:
     """For the report: the kernel that a causal or full mask gets, unless that is one of PyTorch's ready-made ones."""
     if not biased and flash4.KERNEL.name not in broken and flash4.gains(sizes, form) and _flash4_loads():
         return flash4.KERNEL.name
-    flexible = sizes.device.type == "cuda" and not form.dropout and (form.cap or (biased and sizes.v[2] >= _LONG_KEYS))
+    large = biased and _is_large(*sizes.q[:3], sizes.v[2])
+    flexible = sizes.device.type == "cuda" and not form.dropout and (form.cap or large)
     return flex.KERNEL.name if flexible else None
 
 

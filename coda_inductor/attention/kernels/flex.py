@@ -18,6 +18,8 @@ from coda_inductor.attention.kernels.problem import Kernel, Problem, Result, fro
 
 _BLOCK = 128
 _NARROWEST = 16
+_OPTIONS: Any = {"BACKEND": "TRITON"}
+"""The kernel for decoding, which few queries would get, does not compile at every length."""
 
 
 def _takes(problem: Problem) -> bool:
@@ -53,19 +55,22 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return counts.view(len(counts), 1, -1), places.view(len(places), 1, *places.shape[1:])
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, biases: Sequence[Tensor], scale: float, cap: float) -> Any:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, biases: Sequence[Tensor], varying: Any, form: tuple[float, float]
+) -> Any:
+    """Each bias has only its `varying` axes, and the keys'."""
+    scale, cap = form
+
     def modified(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         score = torch.tanh(score / cap) * cap if cap else score
-        for bias, broadcast in zip(biases, broadcasts, strict=True):
-            score = (
-                score
-                + bias[(*(x * 0 if one else x for x, one in zip((batch, head, query), broadcast, strict=True)), key)]
-            )
+        for bias, axes in zip(biases, varying, strict=True):
+            score = score + bias[(*((batch, head, query)[axis] for axis in axes), key)]
         return score
 
-    broadcasts = [[not size > 1 for size in bias.shape[:3]] for bias in biases]
     qh, kh, vh = heads_first(q, k, v)
-    found: Any = flex_attention(qh, kh, vh, modified, mask, scale, enable_gqa=True, return_aux=AuxRequest(lse=True))
+    found: Any = flex_attention(
+        qh, kh, vh, modified, mask, scale, enable_gqa=True, return_aux=AuxRequest(lse=True), kernel_options=_OPTIONS
+    )
     return from_heads_first(found[0], found[1].lse)
 
 
@@ -80,8 +85,10 @@ def _run(problem: Problem, operands: Sequence[Tensor]) -> Result:
     (q, k, v, *biases), (spans, bits, *_), form = operands, problem.dense, problem.form
     grid = q.shape[:2]
     mask = block_mask(spans.expand(2, *grid), None if bits is None else bits.expand(*grid, -1), grid[1], k.shape[1])
+    varying = [tuple(axis for axis in range(3) if bias.shape[axis] > 1) for bias in biases]
+    biases = [bias.squeeze((0, 1, 2)) for bias in biases]
     with private.compiling_many_variants():
-        return _compiled()(q, k, v, mask, biases, form.scale, form.cap)
+        return _compiled()(q, k, v, mask, biases, varying, (form.scale, form.cap))
 
 
 def _operands(problem: Problem) -> list[Tensor]:

@@ -13,6 +13,7 @@ from coda_inductor.findings import KINDS, Declined, Fused, Refusal
 from coda_inductor.graph.codes import TRANSFORM
 from coda_inductor.graph.memory import Memory
 from coda_inductor.graph.nodes import CHECKPOINT, TRANSPARENT, bodies_of, describe
+from coda_inductor.graph.nodes import source as source_of
 from coda_inductor.graph.normal import normalise
 from coda_inductor.graph.replay import Replays
 from coda_inductor.lowering.choice import Target
@@ -122,7 +123,8 @@ def transform(
 
 def _rows(module: GraphModule, result: Transformed, replays: Replays, *, skips_forward: bool) -> None:
     """A graph whose GEMMs skip rows is one site, at its first region's line."""
-    source = next(iter(result.regions.values()))[0].sites[0].source
+    sites = (site for records in result.regions.values() for record in records for site in record.sites)
+    source = next((site.source for site in sites), source_of(module.graph.output_node()))
     gemms = [launch for launch in result.launches if launch.program.a]
     families = {launch.family for launch in gemms if launch.program.skips}
     if skips_forward:

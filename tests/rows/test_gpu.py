@@ -68,5 +68,6 @@ def test_lora_with_checkpointing(model, tmp_path):
     config = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
     model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         assert len(assert_steps_are_as_exact_as_eager(model, tmp_path, padding="skip", logits="lazy")) == 1

@@ -40,12 +40,13 @@ def test_no_tensor_of_tokens_by_vocabulary_exists():
 
 def test_the_forward_skips_ignored_labels():
     model, works = tiny_llama(), []
-    compiled = lazily(model, Rewritten)
-    for prompt in (0, 0.51):
+    compiled, scattered = lazily(model, Rewritten), chat((512,), prompt=0)
+    scattered["labels"][:, ::2] = -100
+    for inputs in (chat((512,), prompt=0), chat((512,), prompt=0.51), scattered):
         with counting() as work:
-            compiled(**chat((512,), prompt=prompt))
+            compiled(**inputs)
         works.append(work.gemms)
-    assert works[0] - works[1] == 256 * model.lm_head.weight.numel()
+    assert works[0] - works[1] == works[0] - works[2] == 256 * model.lm_head.weight.numel()
 
 
 def reloaded(x):

@@ -1,7 +1,7 @@
 """The three GEMMs of linear layers. Only this knows how a weight is stored, or what an adapter is."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -168,6 +168,11 @@ def trained(layers: Any, gradients: Gradients) -> bool:
     """Whether a weight's gradient in a tree of `layers` reads their input."""
     downs = (adapter.down for adapter in tree.find(layers, Adapter))
     return gradients.wants(*downs, *(layer.weight for layer in tree.find(layers, Linear)))
+
+
+def with_rows(linear: Linear, function: Callable[[Tensor], Tensor]) -> Linear:
+    """With `function` applied to its operands that have a row for each of the input's."""
+    return tree.replace(linear, Adapter, lambda one: one._replace(low=tree.replace(one.low, Tensor, function)))
 
 
 def chunk(linear: Linear, span: slice) -> Linear:

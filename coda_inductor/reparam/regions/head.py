@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ from coda_inductor.reparam.algebra.scaling import Scaling, as_scaling
 from coda_inductor.reparam.regions.protocol import Recipe, Returned
 from coda_inductor.reparam.runtime.differentiable import Forward, Gradients, differentiate
 from coda_inductor.reparam.runtime.layout import Layout
+from coda_inductor.reparam.runtime.order import Order
 from coda_inductor.reparam.runtime.runner import Results, Runner
 from coda_inductor.reparam.runtime.skipped import watched
 from coda_inductor.tree import record
@@ -68,7 +70,12 @@ class LossHead(NamedTuple):
             labels=None if self.labels is None else self.terms.spread(self.labels, shape),
             live=self.terms.counted(self.labels, shape, self.input.x.device) if self.lazy else self.live,
         )
-        logits, statistics = differentiate(runner, region)
+        if self.lazy and runner.target.skips:
+            order = Order.live_first(region.live)
+            logits, statistics = differentiate(runner, region._with_rows(order.sort))
+            statistics = tree.replace(statistics, Tensor, order.unsort)
+        else:
+            logits, statistics = differentiate(runner, region)
         values = self.terms.read(statistics, self.labels, shape, region.linear.width)
         if logits is None:
             return Returned((self.input.x.new_zeros((), dtype=self.layout.dtype).expand(self.layout.shape), *values))
@@ -126,6 +133,13 @@ class LossHead(NamedTuple):
     def deferred(self, *, lazy: bool = False) -> tuple[LossHead, Recipe]:
         curved = not self.detached and bool(self._scaling and self._scaling.curve)
         return self._replace(detached=True, lazy=lazy), Recipe(self.input, self.linear, self.logits_formula, curved)
+
+    def _with_rows(self, function: Callable[[Tensor], Tensor]) -> LossHead:
+        x, state, labels, live = tree.replace(
+            (self.input.x, self.input.state, self.labels, self.live), Tensor, function
+        )
+        linear = linears.with_rows(self.linear, function)
+        return self._replace(input=self.input._replace(x=x, state=state), linear=linear, labels=labels, live=live)
 
     def _logits(self, runner: Runner, input: Input, linear: Linear) -> tuple[Expr, Expr]:
         """The layer's result, and the logits before they are rounded."""

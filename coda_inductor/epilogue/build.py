@@ -15,7 +15,7 @@ def build(*parts: Sequence[Result], blocks: Tensor | None = None, along: Axis = 
 
     With a list of live `blocks`, it skips the others.
     """
-    builder = _Builder(any_depth=blocks is not None and along == "depth")
+    builder = _Builder(None if blocks is None else along)
     built = [builder.part(results) for results in parts]
     if len({len(part.b) for part in built}) != 1:
         raise ValueError("a launch needs at least one part, and the same number of accumulators in each")
@@ -36,8 +36,8 @@ def build(*parts: Sequence[Result], blocks: Tensor | None = None, along: Axis = 
 
 
 class _Builder:
-    def __init__(self, any_depth: bool) -> None:
-        self._any_depth = any_depth
+    def __init__(self, skips: Axis | None) -> None:
+        self._skips, self._any_depth = skips == "rows", skips == "depth"
         self.operands: list[Operand] = []
         self.tensors: list[Tensor] = []
         self.a: tuple[int, ...] = ()
@@ -58,7 +58,10 @@ class _Builder:
                 raise ValueError("apply a formula to its inputs before it enters a program")
             op = Op(name, tuple(position[arg] for arg in expr.args), attrs)
             position[expr] = ops.setdefault(repr(op), (len(ops), op))[0]
-        outputs = (Output(r.sink, position[r.value], dtype_name(r.dtype) if r.dtype else "") for r in results)
+        outputs = (
+            Output(r.sink, position[r.value], dtype_name(r.dtype) if r.dtype else "", r.scratch and self._skips)
+            for r in results
+        )
         return Part(_width(exprs), tuple(accumulators), tuple(op for _, op in ops.values()), tuple(outputs))
 
     def _terms(self, tensors: tuple[Tensor, ...]) -> tuple[int, ...]:

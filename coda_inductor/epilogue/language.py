@@ -69,6 +69,7 @@ class Result(NamedTuple):
     sink: Sink
     value: Expr
     dtype: torch.dtype | None = None
+    scratch: bool = False
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -128,8 +129,9 @@ def group_sum(value: Expr, period: int) -> Expr:
     return Expr("group_sum", (value,), (period,))
 
 
-def store(value: Expr, dtype: torch.dtype) -> Result:
-    return Result("store", value, dtype)
+def store(value: Expr, dtype: torch.dtype, *, scratch: bool = False) -> Result:
+    """Only launches that skip the same rows may read `scratch`, so its dead rows are not written."""
+    return Result("store", value, dtype, scratch)
 
 
 def row_sum(value: Expr) -> Result:

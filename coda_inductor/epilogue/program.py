@@ -24,7 +24,7 @@ and the elementwise maps of `ARITY`, which mean what PyTorch's functions of thos
 
 A program may *skip*. Its last operand then lists which blocks of `BLOCK` positions are live (see `blocks`), along:
 
-- ``rows``: in a dead block of M no operand is read, and every output's value is zero;
+- ``rows``: in a dead block of M no operand is read, and every output is zero, but for *scratch*, which is not written;
 - ``depth``: a dead block of K is left out of the one product that it stores. K is then known only at run time.
 """
 
@@ -97,6 +97,7 @@ class Output(NamedTuple):
     sink: Sink
     value: int
     dtype: str
+    scratch: bool = False
 
 
 class Part(NamedTuple):
@@ -171,7 +172,7 @@ class Program(NamedTuple):
         for part in self.parts:
             lines.append(f"with part(N={part.width}):")
             lines += [f"    v{i} = {self._spell(part, op)}" for i, op in enumerate(part.ops)]
-            lines += [f"    {output.sink}(v{output.value}, {output.dtype})" for output in part.outputs]
+            lines += [f"    {x.sink}(v{x.value}, {x.dtype}{', scratch' * x.scratch})" for x in part.outputs]
         return "\n".join(lines)
 
     def _name(self, operand: int) -> str:

@@ -31,8 +31,8 @@ def evaluate(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
         results = at(live)
     for i, (width, output) in enumerate((part.width, output) for part in program.parts for output in part.outputs):
         if program.skips == "rows" and output.sink != "column_sum":
-            of_zeros = math.log(width) if output.sink == "row_logsumexp" else 0.0
-            results[i] = results[i].new_full((size, *results[i].shape[1:]), of_zeros).index_copy_(0, live, results[i])
+            dead = math.nan if output.scratch else math.log(width) if output.sink == "row_logsumexp" else 0.0
+            results[i] = results[i].new_full((size, *results[i].shape[1:]), dead).index_copy_(0, live, results[i])
     return results
 
 

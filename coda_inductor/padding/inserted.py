@@ -83,7 +83,7 @@ def attend_rows(
     if sinks is not None:
         (batch, length), index, place = rows
         sinks = _in_heads(take(sinks.expand(batch, heads[0], length, -1), (0, 2), index, place), heads[0])
-    return attend(q, k, v, mask, "", [], 0, sinks=sinks, **options)[0].transpose(0, 1).flatten(1)
+    return attend(q, k, v, mask, "", [], 0, sinks=sinks, **options).squeeze(0).transpose(0, 1).flatten(1)
 
 
 def _in_heads(rows: Tensor, heads: int) -> Tensor:

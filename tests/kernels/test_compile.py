@@ -110,7 +110,8 @@ def test_a_pass_moves_its_tiles_in_16_byte_vectors(compile_case, name):
     accesses = set(re.findall(r"(?:ld|st)\.global\S*", compiled.ptx))
     # Tiles are bf16 here. What moves in single words are the fp32 values of rows.
     assert accesses - {"ld.global.b32", "st.global.b32"} == {"ld.global.v4.b32", "st.global.v4.b32"}
-    assert compiled.ptx.count("ld.global.b32") <= 8
+    listed = 3 if "loss" in name else 0  # A pass that skips reads the count, a live block and a dead one.
+    assert compiled.ptx.count("ld.global.b32") <= 8 + listed
     assert not binaries.spills(compiled.sass.splitlines())
 
 

@@ -75,6 +75,21 @@ def test_a_gemm_skips_rows(name, kernels):
         assert_right(program, operands, planned(kernels, program, None))
 
 
+def with_scratch(program):
+    """The first output of each part."""
+    parts = (x._replace(outputs=(x.outputs[0]._replace(scratch=True), *x.outputs[1:])) for x in program.parts)
+    return program._replace(parts=tuple(parts))
+
+
+@pytest.mark.parametrize("kernels", FAMILIES)
+@pytest.mark.parametrize("name", ["norm-backward-ragged", "rope-64"])
+def test_scratch_is_not_written_in_dead_rows(name, kernels):
+    program, operands = skipping_rows(BY_NAME[name], "0101")
+    program = with_scratch(program)
+    first, *_ = cases.check(program, operands, planned(kernels, program, None))
+    assert torch.equal(first.isnan().any(1), listed("0101", ROWS)[1])
+
+
 @pytest.mark.parametrize("name", ["norm-backward-pass", "loss-backward-odd", "rope-backward-partial"])
 def test_a_pass_skips_rows(name):
     for pattern in PATTERNS.values() if DEVICE == "cuda" else ["01"]:

@@ -21,6 +21,8 @@ def fill(context: Context) -> None:
     addresses, rows = iter(arguments.addresses[len(program.operands) :]), arguments.rows
     for part, width in zip(program.parts, arguments.widths, strict=True):
         for output, address in zip(part.outputs, addresses, strict=False):
+            if output.scratch:
+                continue
             length = width * ITEMSIZE[output.dtype]
             if output.sink in ("store", "column_sum"):
                 height = BLOCK if output.sink == "store" else WARPS * placement.workers

@@ -27,7 +27,7 @@ _SLOTS = ("step", "load_slots", "store_slots")
 
 # For programs that no measured tiling takes: groups of 80 or 256 columns, narrow tables, many tiles.
 _FALLBACKS = (Tiling(128, 192, 1, 2), Tiling(128, 128, 1, 2), Tiling(128, 160, 1, 2), Tiling(64, 256, 1, 2))
-_ALONG_ROWS = Tiling(64, 256, 0, 2, 1, group=4)
+_ALONG_ROWS = Tiling(64, 256, 0, 2, 1, group=8)
 """For a sum over rows. Its K is so long that the largest tile wins, though no mainloop hides its stores."""
 
 
@@ -109,6 +109,6 @@ def ranked(work: Work) -> Iterator[Tiling]:
 def plan(program: Program, rows: int | None) -> Plan:
     if program.skips == "depth":
         step = 128 // ITEMSIZE[program.parts[0].outputs[0].dtype]
-        return Placement(program, _ALONG_ROWS._replace(step=step, store_slots=1)).plan()
+        return Placement(program, _ALONG_ROWS._replace(step=step, store_slots=2)).plan()
     placements = [Placement(program, tiling) for tiling in ranked(Work.of(program, rows or _UNKNOWN_ROWS))]
     return next((placement for placement in placements if placement.refusal() is None), placements[-1]).plan()

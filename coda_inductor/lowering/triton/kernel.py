@@ -56,10 +56,9 @@ class _Writer:
         return walk(self.program, self.tiling, live, dead)
 
     def _zeros(self, part: Part, outputs: list[Buffer]) -> Iterator[str]:
-        sinks = tuple(output._replace(value=0) for output in part.outputs)
-        return Epilogue(
-            Part(part.width, (), (Op("constant", (), (0.0,)),), sinks), self.tiling, self.signature, outputs
-        ).lines()
+        sinks = {buffer: x._replace(value=0) for x, buffer in zip(part.outputs, outputs, strict=True) if not x.scratch}
+        zero = Part(part.width, (), (Op("constant", (), (0.0,)),), tuple(sinks.values()))
+        return Epilogue(zero, self.tiling, self.signature, list(sinks)).lines()
 
     def _tile(self, part: Part, outputs: list[Buffer]) -> Iterator[str]:
         tiling, epilogue = self.tiling, Epilogue(part, self.tiling, self.signature, outputs)

@@ -73,7 +73,7 @@ class Backward:
         s, t = [], []
         for i, (linear, dz, product, stored, mixed) in enumerate(part):
             if stored is None:
-                results["dz", i] = store(dz, linear.dtype)
+                results["dz", i] = store(dz, linear.dtype, scratch=True)
             if gradients.wants(linear.bias):
                 results["bias", i] = column_sum(dz)
             if norm is not None and self.sums_early:

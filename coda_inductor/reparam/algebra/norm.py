@@ -143,5 +143,5 @@ def gradient_results(
         results["x"] = store(dx if earlier is None else dx + tile(earlier), x.dtype)
     results |= vector_gradients(input, dn, gradients)
     if keep is not None:
-        results["n"] = store(affine(norm, unit(input)), keep)
+        results["n"] = store(affine(norm, unit(input)), keep, scratch=True)
     return results

@@ -84,9 +84,8 @@ class Mlp(NamedTuple):
             activated = zs[0].to(self.tail.dtype)
         else:
             slopes, again = layers.derived(d_activated, zs)
-            also: Results = (
-                {"activated": store(again, self.tail.dtype)} if linears.trained(self.tail, gradients) else {}
-            )
+            kept = store(again, self.tail.dtype, scratch=True)
+            also: Results = {"activated": kept} if linears.trained(self.tail, gradients) else {}
             (computed,) = backward.through([slopes], [also])
             activated = computed.get("activated")
         tail.weight_gradients([dy], activated, gradients)  # first, which frees its operand

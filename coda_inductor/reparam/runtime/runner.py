@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from coda_inductor.epilogue.language import Result, gemm, store
+from coda_inductor.epilogue.language import Result, gemm, store, tile
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering.choice import Target
 from coda_inductor.lowering.run import live_blocks, run, sum_over_blocks
@@ -47,11 +47,16 @@ class Runner(NamedTuple):
         if self.blocks is not None:
             with suppress(Refusal):
                 return self.launch({"y": store(gemm((rows, matrix.t())), rows.dtype)})[0]["y"]
-        return rows @ matrix
+        return self._cleared(rows) @ matrix
 
     def sum_over_rows(self, dz: Tensor, x: Tensor, into: tuple[Tensor, int] | None = None) -> Any:
         """``dz.T @ x``, a weight's gradient. It may be written `into` a tensor, from the given row on."""
         if self.blocks is not None:
             with suppress(Refusal):
                 return sum_over_blocks(self.target, dz, x, self.blocks, into)
+        dz, x = self._cleared(dz), self._cleared(x)
         return dz.t() @ x if into is None else torch.ops.coda.matmul_into(*into, dz.t(), x)
+
+    def _cleared(self, x: Tensor) -> Tensor:
+        """For a reader of all rows, since `x` may be scratch."""
+        return x if self.blocks is None else self.launch({"x": store(tile(x), x.dtype)})[0]["x"]

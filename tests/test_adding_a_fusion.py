@@ -18,7 +18,10 @@ from coda_inductor.patterns import branches
 from coda_inductor.patterns.matches import Map
 
 PAGE = Path(__file__).parents[1] / "docs" / "adding-a-fusion.md"
-ATTENTION = [("attention", "torch")]
+
+
+def sites(kernel):
+    return [*[("rmsnorm", kernel)] * 3, ("attention", "torch"), ("rows", kernel)]
 
 
 @pytest.fixture
@@ -47,7 +50,7 @@ def test_triton_runs_it(page):
     pytest.importorskip("triton")
     h = torch.randn(2, 5, 32, requires_grad=True)
     backend = check(unsettle(page.Attention()), h, backend=Traced(kernels="triton"))
-    assert [(site.kind, site.kernel) for site in backend.results[0].fused] == [("rmsnorm", "triton")] * 3 + ATTENTION
+    assert [(site.kind, site.kernel) for site in backend.results[0].fused] == sites("triton")
 
 
 def on_hopper(model, width, kernels):
@@ -58,7 +61,7 @@ def on_hopper(model, width, kernels):
 
 def test_cute_plans_it(page):
     backend = on_hopper(page.Attention(256, 64), 256, "auto")
-    assert [(site.kind, site.kernel) for site in backend.results[0].fused] == [("rmsnorm", "cute")] * 3 + ATTENTION
+    assert [(site.kind, site.kernel) for site in backend.results[0].fused] == sites("cute")
     ((program, plan, _),) = backend.regions[0].forward
     assert plan.family == "cute"
     assert [part.period for part in program.parts] == [64, 64, 1]

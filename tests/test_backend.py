@@ -210,22 +210,26 @@ def test_inductor_runs_a_checkpointed_block_once_more_and_keeps_the_users_pass()
     found, (_, backward) = run_and_get_code(lambda: torch.autograd.grad(compiled(x[None], w).sum(), w)[0])
     assert_same({"w": found}, {"w": torch.autograd.grad(blocks(x[None], w).sum(), w)[0]}, 1e-5)
     assert Counting.calls
-    assert len(re.findall(r"= coda_launch\(", backward)) == 3 * 3 - 1  # no gradient for the first input
+    assert len(re.findall(r"= coda_launch\(", backward)) == 3 * 5 - 1  # no gradient for the first input
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs the Triton kernels in the interpreter")
-def test_inductor_holds_one_chunk_at_a_time_and_copies_no_slice(monkeypatch):
+@pytest.mark.parametrize("disable", ["", "rows"])
+def test_inductor_holds_one_chunk_at_a_time_and_copies_no_slice(monkeypatch, disable):
     def loss(x, gain, w, labels):
         return F.cross_entropy(F.linear(F.rms_norm(x, (16,), gain), w), labels)
 
     monkeypatch.setattr(chunks, "NARROWEST", 256)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((8, 16), (16,), (1000, 16))]
     labels = torch.randint(1000, (8,))
-    compiled = torch.compile(loss, backend="coda", options={"coda.kernels": "triton", "fx_graph_cache": False})
+    options = {"coda.kernels": "triton", "coda.disable": disable, "fx_graph_cache": False}
+    compiled = torch.compile(loss, backend="coda", options=options)
     found, (forward, backward) = run_and_get_code(lambda: torch.autograd.grad(compiled(*inputs, labels), inputs))
     assert_same(dict(enumerate(found)), dict(enumerate(torch.autograd.grad(loss(*inputs, labels), inputs))), 1e-5)
 
-    writes = re.findall(r"^ *coda_matmul_into\((\w+), \d+, reinterpret_tensor\((\w+),.* (\w+)\)$", backward, re.M)
+    plain = r"^ *coda_matmul_into\((\w+), \d+, reinterpret_tensor\((\w+),.* (\w+)\)$"
+    skipping = r"^ *coda_launch_at\((\w+), \d+, \[reinterpret_tensor\((\w+),.* reinterpret_tensor\((\w+),"
+    writes = re.findall(plain if disable else skipping, backward, re.M)
     outs, pieces, rows = zip(*writes, strict=True)
     assert (len(writes), len(set(outs)), len(set(rows))) == (4, 1, 1)
     assert len(re.findall(r"empty_strided_cpu\(\(1000, 16\)", backward)) == 1

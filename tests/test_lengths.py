@@ -52,7 +52,7 @@ def assert_same_step(found, expected, length, tolerance):
 def assert_all_fused(backend):
     for result in backend.results:
         kinds = [site.kind for site in result.fused]
-        assert {kind: kinds.count(kind) for kind in kinds} == llama_counts(1) | {"mask": 1}
+        assert {kind: kinds.count(kind) for kind in kinds} == llama_counts(1) | {"mask": 1, "rows": 1}
 
 
 def test_many_shapes_take_no_more_graphs_than_inductor():

@@ -71,9 +71,9 @@ def test_warm_caches_give_the_same_dump(tmp_path):
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="Triton's interpreter is off")
 def test_each_graph_has_its_code_programs_and_kernels(tmp_path, no_inductor):
-    report = compile_into(tmp_path, Blocks(torch._dynamo.graph_break), kernels="triton")
+    report = compile_into(tmp_path, Blocks(torch._dynamo.graph_break), kernels="triton", disable="rows")
     written = files(tmp_path)
-    own = ("before.py", "after.py", "program_0.txt", "kernel_0_triton.py")
+    own = ("before.py", "after.py", "program_0.txt", "kernel_0_triton.py", "program_1.txt")
     assert set(written) == {"report.json", "index.html", *(f"graph_{i}/{name}" for i in (0, 1) for name in own)}
     assert [(graph["folder"], len(graph["fused"])) for graph in report["graphs"]] == [("graph_0", 1), ("graph_1", 1)]
     assert ["coda_region" in written[f"graph_1/{name}.py"] for name in ("before", "after")] == [False, True]

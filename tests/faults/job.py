@@ -29,7 +29,7 @@ def job(start):
     found, expected = (torch.autograd.grad(f(x, w).sum(), w)[0] for f in (compiled, activation))
     scale = (found.norm() / expected.norm()).item()
     torch.testing.assert_close(found, scale * expected)
-    assert sum(kernel.launches for kernel in op.kernels.values()) == 2
+    assert sum(kernel.launches for kernel in op.kernels.values()) == 3  # with the weight's gradient
     result = {"scale": round(scale, 4), "warm": bool(counters["aot_autograd"]["autograd_cache_hit"])}
     sys.stdout.write(json.dumps(result) + "\n")
 

@@ -70,7 +70,7 @@ def calls(layers):
     module = graph_of(layers)
     with cProfile.Profile() as profile:
         result = transform(module, Options())
-    assert Counter(site.kind for site in result.fused) == llama_counts(layers) | {"mask": layers}
+    assert Counter(site.kind for site in result.fused) == llama_counts(layers) | {"mask": layers, "rows": 1}
     return Counter({function: counts[1] for function, counts in pstats.Stats(profile).stats.items()})
 
 

@@ -34,6 +34,10 @@ class Caller(NamedTuple):
     tracked: bool = False
     """Whether autograd records that write."""
     dtype: torch.dtype = torch.float64
+    padded: bool = False
+    """Whether it reads no result at the mask's padded positions."""
+    sparse: bool = False
+    """Whether only the first sequence gets a gradient, where results have one row for each token."""
 
 
 def define(source):
@@ -78,15 +82,21 @@ def run(block, caller, backend=None):
     seen = {}
     for call in range(1 + caller.dynamic):
         inputs, random = arguments(block, caller, call), torch.Generator().manual_seed(1)
-        results = function(*inputs.values())
+        results = list(function(*inputs.values()))
         if caller.overwritten is not None:
             with torch.set_grad_enabled(caller.tracked):
                 results[caller.overwritten].mul_(3)
         losses = []
         for i, result in enumerate(results):
+            by_token = result.shape[:2] == (caller.rows + call, caller.length + 2 * call)
+            if caller.padded and by_token:
+                results[i] = result = result.clone()
+                result[0, -2:] = 0
             seen[call, "result", i] = result.detach().clone()
             seen[call, "requires_grad", i] = torch.tensor(result.requires_grad)
             weights = torch.randn(result.shape, generator=random, dtype=torch.float64)
+            if caller.sparse and by_token:
+                weights[1:] = 0
             losses += [(result * weights).real.sum()] if result.requires_grad and i != caller.unused else []
         if losses:
             sum(losses).backward()

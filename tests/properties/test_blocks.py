@@ -22,9 +22,11 @@ def caller_of(block, pick):
 @examples(10)
 @hypothesis.given(picks())
 def test_a_block_as_written_fuses(pick):
-    block, backend = blocks.write(pick), Traced()
-    caller = caller_of(block, pick)
-    hypothesis.note(f"{block}\n{caller}")
+    block, options = blocks.write(pick), {"padding": pick(["exact", "skip"]), "logits": pick(["stored", "lazy"])}
+    backend, caller = Traced(**options), caller_of(block, pick)._replace(padded=options["padding"] == "skip")
+    if pick([False, True]):  # Whole blocks of rows are then dead.
+        caller = caller._replace(rows=8, length=40, sparse=True)
+    hypothesis.note(f"{block}\n{caller}\n{options}")
     runs.assert_equal(runs.run(block, caller, backend), runs.run(block, caller))
     graphs = len(backend.results)
     assert backend.fused == {kind: count * graphs for kind, count in block.kinds.items()}, backend.declined

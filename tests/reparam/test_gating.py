@@ -83,7 +83,7 @@ def test_an_up_too_large_to_keep_shows_in_the_gradients(exponent, kernels):
 
     backend, up = Traced(kernels=kernels), torch.full_like(eye, 2.0**exponent).requires_grad_()
     d_gate, d_up = torch.autograd.grad(torch.compile(block, backend=backend)(eye, gate, up, eye + 0).sum(), (gate, up))
-    assert [(site.kind, site.kernel) for site in backend.results[0].fused] == [("gated", kernels)]
+    assert [(site.kind, site.kernel) for site in backend.results[0].fused] == [("gated", kernels), ("rows", kernels)]
     if exponent < 37:
         assert (d_gate == 2.0**exponent / 2).all() and not d_up.any()
     else:

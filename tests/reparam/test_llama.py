@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import Traced, batch, check, counting_batches, error, llama_counts, tiny_llama, traced_only, train
 
+from coda_inductor.epilogue.program import Program
 from coda_inductor.findings import EPILOGUE_KINDS
 from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam.rewrite import trial
@@ -89,4 +90,6 @@ def test_checkpointing_recomputes_one_layer_at_a_time():
     saved = {width: count for (width, _), count in saved_activations(backend).items() if width > 16}
     assert saved == {64: 3, 1000: 1}
     launches = backend.backwards[0].graph.find_nodes(op="call_function", target=LAUNCH)
-    assert len(launches) == 1 + 2 * (3 + 4)  # the head's; each layer's forward but for its last GEMM, and its backward
+    skipping = Counter(Program.loads(launch.args[1]).skips for launch in launches)
+    # Each layer's forward but for its last GEMM. Then the head's backward and each layer's, and the weights' gradients.
+    assert skipping == {None: 2 * 3, "rows": 4 + 2 * 5, "depth": 1 + 2 * 7}

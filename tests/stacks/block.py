@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 LENGTH = 24
-FUSED = {"rmsnorm": 3, "residual": 2, "gated": 1, "loss": 1, "mask": 1}
+FUSED = {"rmsnorm": 3, "residual": 2, "gated": 1, "loss": 1, "mask": 1, "rows": 1}
 
 
 def layer(h, mask, gain, w):

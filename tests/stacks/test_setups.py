@@ -62,12 +62,17 @@ def test_frozen_weights_cost_no_gradient_gemm_and_no_saved_input():
     assert backend.fused == llama_counts(1)
 
     graph = backend.backwards[0].graph
-    gemms = [node for node in graph.nodes if "mm" in str(node.target) or "matmul" in str(node.target)]
-    over_tokens = [node.meta["val"].shape for node in gemms if rows * length not in node.meta["val"].shape]
-    assert sorted(map(min, over_tokens)) == [8, 8, 16]  # each adapter's B, and both A in one
+    assert not [node for node in graph.nodes if "mm" in str(node.target) or "matmul" in str(node.target)]
+    over_tokens = [x for region in backend.regions for x in region.backward if x.program.skips == "depth"]
+    assert sorted(min(x.rows, x.program.parts[0].width) for x in over_tokens) == [
+        8,
+        8,
+        16,
+    ]  # each adapter's B, and both A in one
     saved = [node.meta["val"] for node in graph.find_nodes(op="placeholder") if not node.name.startswith("primals")]
     assert sum(x.numel() == rows * length * 112 for x in saved) == 2  # gate and up, but not down_proj's input
     launches = [launch for region in backend.regions if region.region == "Mlp" for launch in region.backward]
+    launches = [x for x in launches if x.program.has_epilogue]
     stored = [part.width for x in launches for part in x.program.parts for out in part.outputs if out.sink == "store"]
     assert sorted(stored) == [64, 112, 112]  # three gradients, and no input of a weight's gradient
 

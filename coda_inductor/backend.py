@@ -41,7 +41,9 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
         name: str | None = None,
+        uniform: bool | None = None,
     ) -> Callable[..., Any]:
+        """For a layer of a stack, `uniform` tells whether the others are built like it."""
         ours, others = split(options)
         settings = private.inductor_settings(mode, others)
         cudagraphs = private.uses_cuda_graphs(module, settings)
@@ -52,7 +54,13 @@ class Backend:
         dumping = ours.dump and (dump.into(ours.dump), snapshot.Snapshot.of(module))
         same_random = bool(private.inductor_setting("fallback_random", settings))
         transformed = transform(
-            module, ours, cudagraphs=cudagraphs, same_random=same_random, search=search, wrapped=not saved_alone
+            module,
+            ours,
+            cudagraphs=cudagraphs,
+            same_random=same_random,
+            search=search,
+            wrapped=not saved_alone,
+            uniform=uniform,
         )
         self._log.graph(module, ours, transformed)
         settings |= _settings_for(transformed, ours, settings, saved_alone)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -390,3 +391,29 @@ def call_directly(op: Any, function: Callable[..., Any]) -> None:
         wrapper.generate_fallback_kernel(node)
 
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write)
+
+
+def compiling_a_part() -> AbstractContextManager[Any]:
+    """Dynamo's settings for one call of a graph that many modules share, and that needs no cut for DDP's overlap."""
+    config, once = torch._dynamo.config, getattr(logging.Logger, "warning_once", None)
+    return config.patch(
+        # transformers gives loggers this method, and each call of it would break the graph.
+        ignore_logging_functions=config.ignore_logging_functions | ({once} if once else set()),
+        recompile_limit=max(64, config.recompile_limit),
+        optimize_ddp=False,
+        skip_nnmodule_hook_guards=False,
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+    )
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Dynamo may still trace it as part of a caller."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def expect_other_sizes(x: torch.Tensor, axes: Sequence[int]) -> None:
+    torch._dynamo.maybe_mark_dynamic(x, list(axes))
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

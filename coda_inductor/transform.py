@@ -9,6 +9,7 @@ from torch import autograd
 from torch.fx import Graph, GraphModule, Node
 
 from coda_inductor.attention import rewrite as attention
+from coda_inductor.attention import sharing
 from coda_inductor.findings import KINDS, Declined, Fused, Refusal
 from coda_inductor.graph.codes import TRANSFORM
 from coda_inductor.graph.memory import Memory
@@ -71,10 +72,12 @@ def transform(
     same_random: bool = False,
     search: bool = False,
     wrapped: bool = True,
+    uniform: bool | None = None,
 ) -> Transformed:
     """`target` defaults to each site's own device. Raises `KernelUnavailable` if a forced family cannot run there.
 
-    Unless it will be `wrapped`, the graph keeps its results, and all of them their gradients.
+    Unless it will be `wrapped`, the graph keeps its results, and all of them their gradients. If it is a layer of a
+    stack, `uniform` tells whether the others are built like it.
     """
     trials = Trials(target or options.kernels, search=search, skips="rows" not in options.disable)
     bodies = list(_bodies(module, "", (), set()))
@@ -114,14 +117,16 @@ def transform(
         result.fused += [finding for finding in masks if isinstance(finding, Fused)]
         result.declined += [finding for finding in masks if isinstance(finding, Declined)]
     if result.regions and "rows" not in options.disable:
-        _rows(module, result, replays, skips_forward=options.padding == "skip")
+        _rows(module, result, replays, skips_forward=options.padding == "skip", mixed=uniform is False)
+    if uniform is not None:
+        sharing.mark(module, replays)
     for (path, body, _), own in zip(bodies, operations, strict=True):
         policies.honour(body, own, {record.name: record.replaced for record in result.regions.get(path, ())})
     result.targets = trials.targets
     return result
 
 
-def _rows(module: GraphModule, result: Transformed, replays: Replays, *, skips_forward: bool) -> None:
+def _rows(module: GraphModule, result: Transformed, replays: Replays, *, skips_forward: bool, mixed: bool) -> None:
     """A graph whose GEMMs skip rows is one site, at its first region's line."""
     sites = (site for records in result.regions.values() for record in records for site in record.sites)
     source = next((site.source for site in sites), source_of(module.graph.output_node()))
@@ -129,7 +134,7 @@ def _rows(module: GraphModule, result: Transformed, replays: Replays, *, skips_f
     families = {launch.family for launch in gemms if launch.program.skips}
     if skips_forward:
         try:
-            result.logits = padding.rewrite(module, replays, result.logits)
+            result.logits = padding.rewrite(module, replays, result.logits, mixed=mixed)
             families = {launch.family for launch in gemms}
         except Refusal as refusal:
             result.declined += refusal.declining(("rows", source))

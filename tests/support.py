@@ -57,6 +57,10 @@ def pretrained(name, dtype, **config):
         pytest.skip(f"{name} cannot be loaded: {failure}")
 
 
+LAYER = {"rmsnorm": 2, "residual": 2, "gated": 1, "rope": 1}
+"""The sites in one layer of a Llama."""
+
+
 def llama_counts(layers=2, *, loss=True):
     counts = {"rmsnorm": 2 * layers + 1, "residual": 2 * layers, "gated": layers, "rope": layers}
     return counts | ({"loss": 1} if loss else {})

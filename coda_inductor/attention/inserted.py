@@ -23,6 +23,8 @@ from coda_inductor.attention.structure import measures
 from coda_inductor.operands import precise
 
 _OTHERS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_OWN: Any = ("", [], [])
+"""In place of the recipe, sizes and inputs by which layers share a classification."""
 
 
 def term(x: Tensor, axes: Any, factor: float, dtype: torch.dtype) -> Tensor:
@@ -56,17 +58,19 @@ def _parts(buffers: Sequence[Tensor], *lasts: Sequence[Tensor]) -> tuple[Tensor,
 
 
 def classify(
-    masks: Sequence[Any], grids: Sequence[int], name: str, sizes: Sequence[int], advises: bool
+    masks: Sequence[Any], grids: Sequence[int], name: str, sizes: Sequence[int], advises: bool, source: Any = _OWN
 ) -> tuple[Tensor, ...]:
     """The `PARTS` of each mask, which is its keeps, its biases, its fill and whether it may be dense. See `ops`."""
     keeps, measured, whole = _measured(masks, grids)
-    return _parts(torch.ops.coda.classify(keeps, measured, whole, name, sizes, advises), measured)
+    return _parts(torch.ops.coda.classify(keeps, measured, whole, name, sizes, advises, *source), measured)
 
 
-def classify_live(masks: Sequence[Any], read: Tensor, keyless_read: Sequence[bool]) -> tuple[Tensor, ...]:
+def classify_live(
+    masks: Sequence[Any], read: Tensor, keyless_read: Sequence[bool], source: Any = _OWN
+) -> tuple[Tensor, ...]:
     """One more part of each mask, and then the two lists of rows. `read` is [batch, length]."""
     keeps, measured, whole = _measured(masks, [*read.shape] * len(masks))
-    *buffers, index, place = torch.ops.coda.classify_live(keeps, measured, whole, read, list(keyless_read))
+    *buffers, index, place = torch.ops.coda.classify_live(keeps, measured, whole, read, list(keyless_read), *source)
     return *_parts(buffers, measured, buffers[-len(masks) :]), index, place
 
 

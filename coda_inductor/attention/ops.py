@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from coda_inductor import torch_private as private
-from coda_inductor.attention import live, routes
+from coda_inductor.attention import live, routes, shared
 from coda_inductor.attention.form import Form
 from coda_inductor.attention.kernels import cuda, dense
 from coda_inductor.attention.masks import PARTS, Mask
@@ -26,6 +26,7 @@ from coda_inductor.attention.structure import HEADER_LENGTH, Header, Keyless, Ro
 from coda_inductor.operators import define
 
 _CALL = "Tensor[] mask, Tensor[] biases, str name, SymInt[] sizes, int index, str form"
+_SOURCE = "str recipe, SymInt[] recipe_sizes, Tensor[] sources"
 _BUFFERS = PARTS - 1
 
 _remembered: dict[tuple[str | int, ...], list[Structure]] = {}
@@ -110,7 +111,8 @@ def _fill(buffers: list[Tensor], masks: Sequence[Tensor], structures: list[Struc
 
 
 @define(
-    "(Tensor[] masks, Tensor[] spans, SymInt[] grids, str name, SymInt[] sizes, bool advises) -> Tensor[]", _buffers
+    f"(Tensor[] masks, Tensor[] spans, SymInt[] grids, str name, SymInt[] sizes, bool advises, {_SOURCE}) -> Tensor[]",
+    _buffers,
 )
 def classify(
     masks: Sequence[Tensor],
@@ -119,15 +121,18 @@ def classify(
     name: str,
     sizes: Sequence[int],
     advises: bool,
+    *source: Any,
 ) -> list[Tensor]:
-    buffers = _buffers(masks, spans, grids, name)
-    if (structures := _remembered.get((name, *sizes))) is None:
-        spans = _fetch(spans)
-        structures = _structures(masks, spans, grids)
-        whole = structures[0].header.route is Route.FULL or _is_capturing(masks[0])
+    def find() -> list[Structure]:
+        fetched = _fetch(spans)
+        found = _structures(masks, fetched, grids)
+        whole = found[0].header.route is Route.FULL or _is_capturing(masks[0])
         if advises and not (name or live.advised or whole) and grids[1] == grids[2]:
-            live.advise(spans[0], *grids[:2])
-    structures = _fill(buffers, masks, structures)
+            live.advise(fetched[0], *grids[:2])
+        return found
+
+    buffers = _buffers(masks, spans, grids, name)
+    structures = _fill(buffers, masks, _remembered.get((name, *sizes)) or shared.recall(find, *source))
     if name:
         _remembered[(name, *sizes)] = structures
     return buffers
@@ -143,25 +148,43 @@ def _live_buffers(
     return [*_buffers(masks, spans, grids, ""), *own, *rows]
 
 
-@define("(Tensor[] masks, Tensor[] spans, SymInt[] grids, Tensor read, bool[] keyless_read) -> Tensor[]", _live_buffers)
-def classify_live(
+def _live_rows(
     masks: Sequence[Tensor], spans: Sequence[Tensor], grids: Sequence[int], read: Tensor, keyless_read: Sequence[bool]
-) -> list[Tensor]:
-    """For attention on the rows that are computed: as `classify`, and then each mask's spans over them.
-
-    Last come those rows' positions, and each position's place among them, which is -1 unless it is live.
-    """
+) -> tuple[list[Structure], list[Tensor], Tensor, Tensor]:
     *spans, wanted = _fetch([*spans, read.int()])
     needed = None if _is_capturing(read) else live.needed(spans, wanted.bool(), keyless_read)
     compacted = None if needed is None else live.compacted(spans, needed)
     index = place = torch.arange(read.numel(), device=wanted.device)
     if needed is not None and compacted is not None:
         index, place = needed.flatten().nonzero()[:, 0], needed.flatten().cumsum(0) - 1
-    *buffers, sent_index, sent_place = _live_buffers(masks, spans, grids, read, len(index))
-    _fill(buffers, masks, [each.structure for each in compacted] if compacted else _structures(masks, spans, grids))
-    for each, buffer in zip(compacted or (), buffers[-len(masks) :], strict=False):
-        _send(each.spans.flatten(), buffer)
+    structures = [each.structure for each in compacted] if compacted else _structures(masks, spans, grids)
     place = place if needed is None else place.where(needed.flatten(), -1)
+    tables = [_pinned(each.spans.flatten(), read) for each in compacted or ()]
+    return structures, tables, _pinned(index, read), _pinned(place, read)
+
+
+@define(
+    f"(Tensor[] masks, Tensor[] spans, SymInt[] grids, Tensor read, bool[] keyless_read, {_SOURCE}) -> Tensor[]",
+    _live_buffers,
+)
+def classify_live(
+    masks: Sequence[Tensor],
+    spans: Sequence[Tensor],
+    grids: Sequence[int],
+    read: Tensor,
+    keyless_read: Sequence[bool],
+    *source: Any,
+) -> list[Tensor]:
+    """For attention on the rows that are computed: as `classify`, and then each mask's spans over them.
+
+    Last come those rows' positions, and each position's place among them, which is -1 unless it is live.
+    """
+    find = functools.partial(_live_rows, masks, spans, grids, read, keyless_read)
+    structures, tables, index, place = shared.recall(find, *source)
+    *buffers, sent_index, sent_place = _live_buffers(masks, spans, grids, read, len(index))
+    _fill(buffers, masks, structures)
+    for table, buffer in zip(tables, buffers[-len(masks) :], strict=False):
+        _send(table, buffer)
     return [*buffers, _send(index, sent_index), _send(place, sent_place)]
 
 

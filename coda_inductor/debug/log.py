@@ -2,13 +2,15 @@
 
 import logging
 from collections import Counter
+from pathlib import Path
 
+import torch
 from torch.fx import GraphModule
 
 from coda_inductor import torch_private as private
 from coda_inductor.findings import EPILOGUE_KINDS, Declined
 from coda_inductor.graph.codes import RETURNED
-from coda_inductor.graph.nodes import describe
+from coda_inductor.graph.nodes import describe, example, source
 from coda_inductor.options import Options
 from coda_inductor.patterns import codes
 from coda_inductor.transform import Transformed
@@ -21,12 +23,17 @@ _NO_PATTERN = (
     "graph break has probably come between: TORCH_LOGS=graph_breaks shows where"
 )
 _DDP = (
-    "Dynamo cuts this model's graph at the edges of DDP's buckets, and coda cannot fuse across a cut. To keep the "
-    "graph whole, add `torch._dynamo.config.optimize_ddp = False`. Gradients are then reduced after the backward, not "
-    "during it. Compiling each layer on its own, with that line, keeps the overlap and the fusions inside the layers."
+    "Dynamo cuts this model's graph at the edges of DDP's buckets, and coda cannot fuse across a cut. Use "
+    "`coda_inductor.compile(model)`, or keep the graph whole with `torch._dynamo.config.optimize_ddp = False`, under "
+    "which gradients are reduced after the backward, not during it."
+)
+_CACHE = (
+    "Dynamo compiles each of these layers apart, because each has its own place in a key-value cache, and past its "
+    "limit leaves the rest to eager. Use `coda_inductor.compile(model)`, or pass `use_cache=False`."
 )
 _CHECKPOINT = (
-    "Dynamo could not trace a checkpointed block, because it has a side effect, so coda may not see the layers. Add "
+    "Dynamo could not trace a checkpointed block, because it has a side effect, so coda may not see the layers. Use "
+    "`coda_inductor.compile(model)`, or add "
     "`torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True`."
 )
 _CPU = (
@@ -42,6 +49,7 @@ class Log:
         self._warned: set[str] = set()
         self._earlier_breaks = private.checkpoint_breaks()
         self._has_fused = False
+        self._cached_layers: set[tuple[str, ...]] = set()
         self._unfused: str | None = None
         """Why a graph fused nothing. It waits until no graph break promises another graph."""
 
@@ -51,6 +59,10 @@ class Log:
             log.info("%s: %s declined [%s]: %s", site.source, site.kind, site.code.name, site.reason)
         if private.checkpoint_breaks() > self._earlier_breaks:
             self._warn("checkpoint", _CHECKPOINT)
+        if transformed.regions and (layer := _layer_with_a_cache(module)):
+            if layer in self._cached_layers:
+                self._warn("cache", _CACHE)
+            self._cached_layers.add(layer)
         automatic = [target for target in transformed.targets if target.kernels == "auto"]
         if transformed.regions and any(target.capability is None and not target.device for target in automatic):
             self._warn("cpu", _CPU)
@@ -77,6 +89,15 @@ class Log:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning(message)
+
+
+def _layer_with_a_cache(module: GraphModule) -> tuple[str, ...] | None:
+    """What tells one such graph from another, if it updates a cache just once."""
+    lines = [line for node in module.graph.nodes if Path((line := source(node)).path).name == "cache_utils.py"]
+    if not lines or len(set(lines)) < len(lines):
+        return None
+    values = (example(node) for node in module.graph.find_nodes(op="placeholder"))
+    return str(torch.is_grad_enabled()), *(str(getattr(value, "shape", "")) for value in values)
 
 
 def _has_linear_layers(module: GraphModule) -> bool:

@@ -15,5 +15,6 @@ READ = Code(
 FRAGMENT = Code(
     "padding-fragment",
     "The graph is only a part of the compiled function, whose other parts may read its padded rows.",
-    "Remove the graph break, which `TORCH_LOGS=graph_breaks` shows.",
+    "Remove the graph break, which `TORCH_LOGS=graph_breaks` shows, or use `coda_inductor.compile`. If the layers are "
+    "of several kinds, compile the whole model with `backend='coda'`.",
 )

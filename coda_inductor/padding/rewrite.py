@@ -35,8 +35,13 @@ CACHEABLE = (
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
-def rewrite(module: GraphModule, replays: Replays, logits: list[Logits]) -> list[Logits]:
-    """Gives the exported `logits` anew. Raises a `Refusal`, before any change, unless all regions that can do skip."""
+def rewrite(module: GraphModule, replays: Replays, logits: list[Logits], *, mixed: bool) -> list[Logits]:
+    """Gives the exported `logits` anew. Raises a `Refusal`, before any change, unless all regions that can do skip.
+
+    A `mixed` graph is one layer among others that are built differently.
+    """
+    if mixed:
+        raise Refusal(codes.FRAGMENT, "the model has layers of several kinds, and one may read another's padded rows")
     root, modules = Scope(module, Memory(module.graph, replays)), set[GraphModule]()
     nodes = [(scope, node) for scope, node in walk(root, modules) if scope.chain()[-1] is root]
     if not (streams := Flow(nodes).attended):

@@ -84,7 +84,7 @@ def test_bits_round_trip(keys):
 def test_ops_match_their_fake_kernels(kind):
     mask, (q, k, v) = MASKS[kind][0](9)[:, 0], (x.detach() for x in operands(9))
     checks = ("test_schema", "test_faketensor")
-    measured = ([mask], [spans(mask)], [BATCH, 9, 9], "", [], False)
+    measured = ([mask], [spans(mask)], [BATCH, 9, 9], "", [], False, "", [], [])
     rest = ([*torch.ops.coda.classify(*measured), spans(mask)], [], "", [], 0, Form(0.3, trains=True).dumps())
     results = torch.ops.coda.attention(q, k, v, *rest)
     for op, args in (

@@ -12,6 +12,7 @@ from coda_inductor.attention import live
 from coda_inductor.cache_key import cache_key
 from coda_inductor.debug import dump, snapshot
 from coda_inductor.debug.log import Log
+from coda_inductor.graph.four_bit import unpack_again
 from coda_inductor.lowering.peepholes import apply as peepholes
 from coda_inductor.options import Options, split
 from coda_inductor.reparam.rewrite.checkpoints import save_block_outputs
@@ -88,16 +89,16 @@ def _settings_for(transformed: Transformed, options: Options, settings: dict[str
 
     A graph that may run `alone` has no watch on the caller's writes, so it saves copies of what those could reach.
     """
-    if not transformed.fused:
+    if not (transformed.fused or transformed.unpacks):
         return {}
     key = cache_key(options, transformed) + "-alone" * alone
     functions = {f"{function.__module__}.{function.__name__}": key for function in CACHEABLE}
     needed = {_CACHEABLE: private.inductor_setting(_CACHEABLE, settings) | functions}
     existing = private.inductor_setting(_PARTITIONER, settings)
     needed[_PARTITIONER] = private.with_partition_pass(existing, functools.partial(separate, copies=alone), key)
-    if transformed.checkpointed:
-        existing = private.inductor_setting(_JOINT_PASS, settings)
-        needed[_JOINT_PASS] = private.with_graph_pass(existing, save_block_outputs, key)
+    for joint_pass in [save_block_outputs] * transformed.checkpointed + [unpack_again] * transformed.unpacks:
+        existing = private.inductor_setting(_JOINT_PASS, settings | needed)
+        needed[_JOINT_PASS] = private.with_graph_pass(existing, joint_pass, key)
     if transformed.regions:
         existing = private.inductor_setting(_LAST_PASS, settings)
         needed[_LAST_PASS] = private.with_graph_pass(existing, peepholes.apply, key)

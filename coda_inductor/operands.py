@@ -19,21 +19,36 @@ Number = Any
 
 
 @record
+class Dropout(NamedTuple):
+    p: float
+    dtype: torch.dtype
+    """That of the model's own call, on which the numbers that it draws depend."""
+    order: int
+    """Among the dropouts of its graph, and then of its region."""
+
+
+@record
 class Adapter(NamedTuple):
-    """``scale * low @ weight.T``, added to a linear layer's result. Once prepared, `low` or `down` has the scale."""
+    """``scale * (low @ weight.T + bias)``, added to a linear layer's result.
+
+    Either `low` comes in, or it is ``dropout(input) @ down.T``. Once prepared, that one has the scales, and the layer
+    the bias.
+    """
 
     low: Held
     weight: Held
     scale: Number = 1.0
     down: Held = None
-    """For ``low = input @ down.T``. None if that layer has a bias, a scale or another layout."""
+    dropout: Any = None
+    """A `Dropout`, or once prepared which elements it keeps."""
+    bias: Held = None
 
 
 @record
 class Linear(NamedTuple):
     """``input @ weight[features].T + bias[features]``, and its adapters.
 
-    Once prepared, `weight` is an ``[out, in]`` view of this layer's features in `dtype`, and the adapters are one.
+    Once prepared, `weight` is an ``[out, in]`` view of this layer's features in `dtype`.
     """
 
     weight: Held
@@ -50,11 +65,6 @@ class Linear(NamedTuple):
     def width(self) -> int:
         """Of its result, once prepared."""
         return self.weight.shape[0]
-
-    def in_region(self, *, behind_norm: bool) -> Linear:
-        """An adapter's first layer is inside the region if it reads the region's norm. Else its result comes in."""
-        unread = {"low": None} if behind_norm else {"down": None}
-        return self._replace(adapters=tuple(adapter._replace(**unread) for adapter in self.adapters))
 
 
 @record

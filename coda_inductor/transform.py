@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from coda_inductor.attention import rewrite as attention
 from coda_inductor.attention import sharing
 from coda_inductor.findings import KINDS, Declined, Fused, Refusal
+from coda_inductor.graph import four_bit
 from coda_inductor.graph.codes import TRANSFORM
 from coda_inductor.graph.memory import Memory
 from coda_inductor.graph.nodes import CHECKPOINT, TRANSPARENT, bodies_of, describe
@@ -43,6 +44,8 @@ class Transformed:
     targets: set[Target] = field(default_factory=set)
     checkpointed: bool = False
     """Whether a region lies in a checkpointed body."""
+    unpacks: bool = False
+    """Whether it has 4-bit layers."""
     logits: list[Logits] = field(default_factory=list)
 
     @property
@@ -80,15 +83,16 @@ def transform(
     stack, `uniform` tells whether the others are built like it.
     """
     trials = Trials(target or options.kernels, search=search, skips="rows" not in options.disable)
+    unfused = options.disable >= set(KINDS) - {"attention", "rows"}
+    for _, body, callers in () if unfused else list(_bodies(module, "", (), set())):
+        if set(callers) <= {CHECKPOINT, "invoke_subgraph"} and four_bit.respell(body.graph):
+            body.recompile()
     bodies = list(_bodies(module, "", (), set()))
     twice = any(_differentiates_twice(body.graph) for _, body, _ in bodies)
     replays = Replays()
-    memories = (
-        {}
-        if options.disable >= set(KINDS) - {"attention", "rows"}
-        else _memories([body for _, body, _ in bodies], replays)
-    )
+    memories = {} if unfused else _memories([body for _, body, _ in bodies], replays)
     result = Transformed(Watch(module.graph))
+    result.unpacks = any(body.graph.find_nodes(op="call_function", target=four_bit.DEQUANTISE) for _, body, _ in bodies)
     operations = [policies.remember(body, replays) for _, body, _ in bodies]
     for path, body, callers in bodies if memories else ():
         found = find(body.graph, memories[body], options.disable)
@@ -99,7 +103,8 @@ def transform(
         if twice:
             result.declined += _refuse(found, "the graph calls `autograd.grad` with `create_graph=True`")
             continue
-        done = rewrite(body.graph, found, trials, root=wrapped and body is module, lazy=options.logits == "lazy")
+        root, lazy = wrapped and body is module, options.logits == "lazy"
+        done = rewrite(body.graph, found, trials, root=root, lazy=lazy, same_random=same_random)
         result.fused += [site for record in done.records for site in record.sites]
         result.declined += done.declined
         result.logits += done.logits
@@ -117,7 +122,7 @@ def transform(
         result.fused += [finding for finding in masks if isinstance(finding, Fused)]
         result.declined += [finding for finding in masks if isinstance(finding, Declined)]
     if result.regions and "rows" not in options.disable:
-        _rows(module, result, replays, skips_forward=options.padding == "skip", mixed=uniform is False)
+        _rows(module, result, replays, options.padding == "skip", mixed=uniform is False, same_random=same_random)
     if uniform is not None:
         sharing.mark(module, replays)
     for (path, body, _), own in zip(bodies, operations, strict=True):
@@ -126,7 +131,7 @@ def transform(
     return result
 
 
-def _rows(module: GraphModule, result: Transformed, replays: Replays, *, skips_forward: bool, mixed: bool) -> None:
+def _rows(module: GraphModule, result: Transformed, replays: Replays, skips_forward: bool, **facts: bool) -> None:
     """A graph whose GEMMs skip rows is one site, at its first region's line."""
     sites = (site for records in result.regions.values() for record in records for site in record.sites)
     source = next((site.source for site in sites), source_of(module.graph.output_node()))
@@ -134,7 +139,7 @@ def _rows(module: GraphModule, result: Transformed, replays: Replays, *, skips_f
     families = {launch.family for launch in gemms if launch.program.skips}
     if skips_forward:
         try:
-            result.logits = padding.rewrite(module, replays, result.logits, mixed=mixed)
+            result.logits = padding.rewrite(module, replays, result.logits, **facts)
             families = {launch.family for launch in gemms}
         except Refusal as refusal:
             result.declined += refusal.declining(("rows", source))

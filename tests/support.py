@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from coda_inductor.findings import EPILOGUE_KINDS
+from coda_inductor.graph.four_bit import unpack_again
 from coda_inductor.options import split
 from coda_inductor.reparam.rewrite.checkpoints import save_block_outputs
 from coda_inductor.transform import transform
@@ -91,13 +92,13 @@ class Traced:
     ``Traced(disable="rope")`` sets ``coda.disable``. It keeps what it saw of each graph.
     """
 
-    def __init__(self, target=None, **options):
+    def __init__(self, target=None, same_random=False, **options):
         self.options = split({f"coda.{name}": value for name, value in options.items()})[0]
-        self.target = target
+        self.target, self.same_random = target, same_random
         self.results, self.graphs, self.forwards, self.backwards = [], [], [], []
 
     def __call__(self, module, inputs):
-        result = transform(module, self.options, self.target)
+        result = transform(module, self.options, self.target, same_random=self.same_random)
         compiled = self._compile(module, inputs)
         self.results.append(result)
         self.graphs.append(module)
@@ -141,6 +142,7 @@ class Rewritten(Traced):
 
 def _partition(joint, inputs, **settings):
     save_block_outputs(joint.graph)
+    unpack_again(joint.graph)
     return min_cut_rematerialization_partition(joint, inputs, **settings)
 
 

@@ -28,7 +28,8 @@ def imitate(model: Any, settings: Mapping[str, Any]) -> None:
     for name, layer in model.named_modules():
         is_linear = isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D"
         if is_linear and layer is not model.get_output_embeddings() and not any(_names(x, name) for x in spared):
-            layer.forward = functools.partial(quantised_layer, width=getattr(layer, "nf", None) or layer.out_features)
+            weight = layer.weight.new_empty(getattr(layer, "nf", None) or layer.out_features, 1, dtype=torch.uint8)
+            layer.forward = functools.partial(quantised_layer, weight=weight)
 
 
 def _names(pattern: str, module: str) -> bool:
@@ -37,5 +38,5 @@ def _names(pattern: str, module: str) -> bool:
 
 
 @torch.compiler.allow_in_graph
-def quantised_layer(x: Tensor, width: int) -> Tensor:
-    return x[..., :1].repeat(*[1] * (x.dim() - 1), width)
+def quantised_layer(x: Tensor, weight: Tensor) -> Tensor:
+    return x[..., :1] * weight[:, 0]

@@ -11,12 +11,13 @@ from torch.fx import Node
 
 from coda_inductor.findings import Refusal
 from coda_inductor.graph import codes
+from coda_inductor.graph.four_bit import DEQUANTISE
 from coda_inductor.graph.memory import is_hook
-from coda_inductor.graph.nodes import describe, example, source
-from coda_inductor.graph.spelling import spell
+from coda_inductor.graph.nodes import describe, example, is_pure, source
+from coda_inductor.graph.spelling import OPAQUE, spell
 from coda_inductor.graph.survey import Survey
 from coda_inductor.graph.values import covers, dtype, is_tensor
-from coda_inductor.torch_private import is_plain_example
+from coda_inductor.torch_private import is_plain_example, memories
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,18 @@ def check(
         if node not in results and node not in cover.shared:
             _check_readers(survey, node, cover)
     _check_order(survey, cover, inputs, results)
+
+
+def check_draws(cover: Cover) -> None:
+    """A call draws all its random numbers at once. Raises a `Refusal` if other draws may come between them."""
+    nodes = sorted(cover.nodes - cover.shared)
+    node = nodes[0]
+    draws = any(spell(own).name == "dropout" for own in nodes)
+    while draws and node is not nodes[-1]:
+        node = node.next
+        is_unknown = spell(node) is OPAQUE and bool(memories(example(node))) and not is_pure(node)
+        if node not in cover.nodes and (spell(node).name == "dropout" or (is_unknown and node.target != DEQUANTISE)):
+            raise Refusal(codes.ORDER, f"{at(node)} may draw random numbers between those of the site")
 
 
 def at(node: Node) -> str:

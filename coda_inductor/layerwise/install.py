@@ -56,8 +56,8 @@ def compile(
         alone = compiled(type(norm).__name__, False, disable=",".join(KINDS))
         _install(norm, functools.partial(_run_norm, alone, dynamic is None))
     if found.head is not None:
-        own = {"padding": "exact"} if found.stacks else {}
-        _install(found.head, functools.partial(_run_head, compiled("head", fullgraph and not found.stacks, **own)))
+        head = compiled("head", False, padding="exact") if found.stacks else compiled("head", fullgraph)
+        _install(found.head, functools.partial(_run_head, head))
     for body in found.bodies:
         _install(body, _run_body, breaks_the_head=True)
     return model

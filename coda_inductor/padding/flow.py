@@ -96,7 +96,8 @@ class Flow:
             raise refusal(node, "has a norm with no eps")
         (self.heads if regions.is_head(region) else self.regions).append((scope, node))
         stream, origin = streams.pop(), None if regions.is_head(region) else node
-        self._results[node] = [axes and Rows(stream, axes, origin, zeros=True) for axes in regions.result_axes(node)]
+        results = enumerate(regions.result_axes(node))  # A head's norm runs on all rows, and may shift their zeros.
+        self._results[node] = [axes and Rows(stream, axes, origin, zeros=bool(origin) or not i) for i, axes in results]
 
     def _attention(self, scope: Scope, node: Node, read: list[Node]) -> Rows:
         operands: Any = node.args[:3]

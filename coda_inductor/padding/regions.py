@@ -50,7 +50,8 @@ def with_rows(region: Any, function: Callable[[Node], Any]) -> Any:
 def layouts(node: Node) -> list[Layout | None]:
     """For each of the call's results. A norm's state has none, and a head's terms count as having none."""
     region = of(node)
-    own = iter([region.layout] if is_head(region) else tree.find(region, Layout))
+    of_head = [region.layout, *(None for _ in region.terms.terms), region.normed] if is_head(region) else None
+    own = iter(of_head or tree.find(region, Layout))
     return [None if value is None else next(own, None) for value in example(node)]
 
 

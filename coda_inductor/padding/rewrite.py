@@ -21,6 +21,7 @@ from coda_inductor.graph.nodes import describe, example, is_pure, source
 from coda_inductor.graph.replay import Replays
 from coda_inductor.graph.spelling import OPAQUE, spell
 from coda_inductor.graph.values import dtype, same_shape, shape
+from coda_inductor.operands import Dropout
 from coda_inductor.padding import codes, inserted, regions
 from coda_inductor.padding.axes import long, sizes
 from coda_inductor.padding.flow import Flow
@@ -35,7 +36,9 @@ CACHEABLE = (
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
-def rewrite(module: GraphModule, replays: Replays, logits: list[Logits], *, mixed: bool) -> list[Logits]:
+def rewrite(
+    module: GraphModule, replays: Replays, logits: list[Logits], *, mixed: bool, same_random: bool
+) -> list[Logits]:
     """Gives the exported `logits` anew. Raises a `Refusal`, before any change, unless all regions that can do skip.
 
     A `mixed` graph is one layer among others that are built differently.
@@ -47,6 +50,8 @@ def rewrite(module: GraphModule, replays: Replays, logits: list[Logits], *, mixe
     if not (streams := Flow(nodes).attended):
         raise Refusal(codes.UNKNOWN, "no fused layer feeds a self-attention whose mask depends on an input")
     flow = Flow(nodes, streams)
+    if same_random and any(tree.find(regions.of(node), Dropout) for _, node in flow.regions):
+        raise Refusal(codes.READ, "`fallback_random` asks for eager's dropout, which draws for the padded rows too")
     if not flow.heads and (private.ends_in_graph_break(module) or private.is_inner_frame()):
         raise Refusal(codes.FRAGMENT, "the compiled function has a graph break, and this part has no loss")
     edit = _Edit(root, flow)

@@ -88,7 +88,7 @@ class Branches:
         if not self._ledger.wants("loss"):
             return None
         try:
-            if (loss := find_loss(self._survey, layer)) is None:
+            if (loss := find_loss(self._survey, layer.opened or layer)) is None:
                 return None
         except Refusal as refusal:
             self._ledger.decline("loss", layer.source, refusal)

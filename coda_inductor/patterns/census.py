@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from coda_inductor.findings import Refusal
+from coda_inductor.findings import Code, Refusal
 from coda_inductor.graph.barriers import at
 from coda_inductor.graph.nodes import describe, source
 from coda_inductor.graph.survey import Survey
 from coda_inductor.graph.values import dtype, equal, is_tensor, same_shape, same_width, shape
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.elementwise import is_elementwise
+from coda_inductor.patterns.layers import others
 from coda_inductor.patterns.ledger import Ledger
 from coda_inductor.patterns.loss import is_picked_from, unreached
 from coda_inductor.patterns.matches import Layer, NormLayer
@@ -98,7 +99,7 @@ class Census:
         *steps, start = rotation.path
         refusal = next(filter(None, map(self._ledger.rotations.get, rotation.path)), None)
         if refusal is None and start not in self._layers:
-            refusal = Refusal(codes.ROPE_PATH, f"what it rotates comes from {_origin(start)}")
+            refusal = self._stranger(start, codes.ROPE_PATH, "what it rotates comes")
         elif refusal is None:
             plain = ("reshape", "permute", "cast")
             odd = [x for x in reversed(steps) if self._survey[x].name not in plain] or [rotation.node]
@@ -107,6 +108,9 @@ class Census:
             refusal = Refusal(codes.ROPE_PATH, f"{what} lies between the linear layer and the rotation")
         layer = self._layers.get(start)
         self._ledger.decline("rope", layer.source if layer else source(rotation.node), refusal)
+
+    def _stranger(self, node: Node, code: Code, what: str) -> Refusal:
+        return others.refusal(self._survey, node) or Refusal(code, f"{what} from {_origin(node)}")
 
     def _report_gates(self, known: set[Node]) -> None:
         """A gate is a product of two tensors of one shape, of which one has passed through an activation."""
@@ -120,8 +124,9 @@ class Census:
             sides = [starts.get(operand, frozenset([operand])) for operand in operands]
             if call.name == "mul" and len(sides) == 2 and sides[0].isdisjoint(sides[1]) and curved & set(operands):
                 stranger = max((x for side in sides for x in side if x not in self._layers), default=None)
-                reason = f"an operand comes from {_origin(stranger)}" if stranger else "its layers read different rows"
-                self._ledger.decline("gated", source(node), Refusal(codes.GATE_PATH, reason))
+                refusal = Refusal(codes.GATE_PATH, "its layers read different rows")
+                refusal = self._stranger(stranger, codes.GATE_PATH, "an operand comes") if stranger else refusal
+                self._ledger.decline("gated", source(node), refusal)
             elif len(reached := frozenset[Node]().union(*sides)) <= _DEPTH:
                 starts[node] = reached
                 curved.update([node] if call.name in _CURVES or curved & set(operands) else ())
@@ -135,7 +140,7 @@ class Census:
             if start in self._layers:
                 refusal = unreached(survey, path, node)
             elif is_picked_from(survey, node) and start not in self._ledger.heads:
-                refusal = Refusal(codes.LOSS_NO_HEAD, f"the logits of {at(node)} come from {_origin(start)}")
+                refusal = self._stranger(start, codes.LOSS_NO_HEAD, f"the logits of {at(node)} come")
             else:
                 continue
             self._ledger.heads.add(start)

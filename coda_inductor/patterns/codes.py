@@ -7,6 +7,16 @@ SPLIT = Code(
     "The slices of a linear layer's result overlap, leave a gap, or are not its only readers.",
     "Split the result once, into pieces that cover it.",
 )
+QUANTISED = Code(
+    "quantised-layer",
+    "A layer has quantised weights, and is not one of bitsandbytes' 4-bit layers with enough rows to repay unpacking.",
+    "Use NF4 or FP4 from bitsandbytes.",
+)
+DORA = Code(
+    "dora-adapter",
+    "A DoRA adapter rescales its layer's result by the norms of the adapted weight.",
+    "Use plain LoRA.",
+)
 NORM_AXIS = Code(
     "norm-axis",
     "The norm's statistic is not taken over exactly the last axis.",
@@ -50,12 +60,12 @@ ROPE_TABLE_GRADIENT = Code(
 ROPE_PATH = Code(
     "rope-path",
     "Between a plain linear layer and the rotation lies more than a view as heads and one norm of all those heads.",
-    "Split q, k and v off an unquantised layer before viewing them as heads, and scale or clamp after the rotation.",
+    "Split q, k and v off before viewing them as heads, and scale or clamp after the rotation.",
 )
 GATE_PATH = Code(
     "gate-path",
     "The two sides of a gate are not the results of two plain linear layers that read the same rows.",
-    "Let unquantised linear layers, with or without LoRA adapters, feed the gate directly.",
+    "Let linear layers, with or without LoRA adapters, feed the gate directly.",
 )
 DROPOUT = Code(
     "active-dropout",
@@ -74,8 +84,8 @@ LOSS_OPTIONS = Code(
 )
 LOSS_NO_HEAD = Code(
     "loss-without-head",
-    "No plain linear layer in the loss's graph makes the logits, as after a graph break or with a quantised head.",
-    "Compile an unquantised head together with the loss. `fullgraph=True` names the cause of a break.",
+    "No plain linear layer in the loss's graph makes the logits, as after a graph break.",
+    "Compile the head together with the loss. `fullgraph=True` names the cause of a break.",
 )
 LOSS_PATH = Code(
     "loss-path",

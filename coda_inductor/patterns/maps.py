@@ -15,7 +15,7 @@ from coda_inductor.graph.nodes import source
 from coda_inductor.graph.survey import Survey
 from coda_inductor.graph.values import dtype, same_width
 from coda_inductor.patterns.elementwise import express, is_affine, is_elementwise
-from coda_inductor.patterns.layers.linears import Layers
+from coda_inductor.patterns.layers.linears import Layers, readers
 from coda_inductor.patterns.matches import Layer, Map, NormLayer, Projection
 
 
@@ -40,7 +40,7 @@ def find_maps(survey: Survey, layers: Sequence[Layer], norms: KnownNorms) -> lis
     reached = dict.fromkeys(survey.spread(by_output, accept))
     ends: dict[frozenset[Node], list[Node]] = defaultdict(list)
     for node in reached:
-        if dtype(node) == layers[0].dtype and not _repeats_its_input(survey, node):
+        if dtype(node) in (layers[0].dtype, *map(dtype, sources[node])) and not _repeats_its_input(survey, node):
             ends[sources[node]].append(node)
 
     maps: list[Map] = []
@@ -78,16 +78,14 @@ def with_tail(survey: Survey, projection: Projection, layers: Layers, claimed: C
     lone, *others = projection.branches
     if others or not isinstance(lone, Map) or lone.operands or not same_width(lone.output, lone.layers[0].output):
         return None
-    between = [lone.output]
-    while (node := survey.sole_reader(between[-1])) is not None and survey.keeps_rows(node):
-        between.append(node)
-    tail = layers.by_product.get(node) if node else None
-    if tail is None or tail.input not in between or tail.linear.adapters or tail.output in claimed:
+    between, found, strangers = readers(survey, lone.output, layers)
+    if strangers or len(found) != 1 or (tail := found[0]).output in claimed or tail.dtype != lone.layers[0].dtype:
         return None
-    if tail.dtype != lone.layers[0].dtype or projection.cover.nodes.intersection(tree.find(tail.linear, Node)):
+    if projection.cover.nodes.intersection(tree.find(tail.linear, Node)):
         return None
-    tailed = replace(projection, branches=(replace(lone, tail=replace(tail, cover=tail.cover | Cover.of(between))),))
+    cover = tail.cover.unshared() | Cover.of(between)
+    tailed = replace(projection, branches=(replace(lone, tail=replace(tail, cover=cover)),))
     with suppress(Refusal):  # The map is sound without it.
-        check(survey, tailed.cover, [tail.output], tail.dtype)
+        check(survey, tailed.cover, [tail.output, *tailed.normed], tail.dtype)
         return tailed
     return None

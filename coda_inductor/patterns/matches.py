@@ -29,6 +29,8 @@ class Layer:
     output: Node
     source: Source
     cover: Cover
+    opened: Layer | None = None
+    """The same without its adapters' first layers, whose results then come in."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -41,13 +43,15 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class NormLayer:
-    """In a projection, its cover also holds the views and the adapters' first layers that read it."""
+    """In a projection, its cover also holds the views of its result."""
 
     operands: Norm
     input: Node
     output: Node
     source: Source
     cover: Cover
+    shared: frozenset[Node] = frozenset()
+    """Its result and those views, if more than the projection's layers read them."""
 
     @property
     def kind(self) -> Kind:
@@ -111,7 +115,7 @@ class Map:
     layers: tuple[Layer, ...]
     formula: Formula
     output: Node
-    """In the GEMM's dtype. It may split the features into several axes, but keeps their order."""
+    """In the GEMM's dtype, or its layers' wider one. It may split the features into axes, but keeps their order."""
     source: Source
     cover: Cover
     """Without the tail's."""
@@ -149,9 +153,8 @@ Branch = Plain | Rope | Map | Loss
 class Projection:
     """Linear layers of one dtype that read the same rows, and what follows each.
 
-    With a `norm`, they and their adapters are all the readers of its output (views that keep rows and features
-    aside). A `Loss`, or a `Map` with a tail, is the only branch of its projection. Without a norm, some branch is not
-    `Plain`.
+    They read the `norm` if there is one, through views that keep rows and features. A `Loss`, or a `Map` with a tail,
+    is the only branch of its projection. Without a norm, some branch is not `Plain`.
     """
 
     norm: NormLayer | None
@@ -160,6 +163,11 @@ class Projection:
     @property
     def tail(self) -> Layer | None:
         return getattr(self.branches[0], "tail", None)
+
+    @property
+    def normed(self) -> list[Node]:
+        """The norm's result, if it is an output too."""
+        return [self.norm.output] if self.norm and self.norm.shared else []
 
     @property
     def cover(self) -> Cover:

@@ -4,46 +4,31 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from torch.fx import Node
-
 from coda_inductor.findings import Refusal
 from coda_inductor.graph.barriers import Cover, at, check, outside_reader
+from coda_inductor.graph.codes import SECOND_READER
 from coda_inductor.graph.survey import Survey
 from coda_inductor.graph.values import same_width
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.branches import outputs
-from coda_inductor.patterns.layers.adapters import unpaired
-from coda_inductor.patterns.layers.linears import Layers
+from coda_inductor.patterns.layers import others
+from coda_inductor.patterns.layers.linears import Layers, readers
 from coda_inductor.patterns.ledger import Ledger
 from coda_inductor.patterns.matches import Branch, Layer, Loss, NormLayer, Plain, Projection, Rope
 
 
 def readers_of(survey: Survey, norm: NormLayer, layers: Layers) -> tuple[list[Layer], NormLayer]:
-    """The linear layers that read the norm, and the norm with the views between. Refuses any other reader."""
-    readers: list[Layer] = []
-    strangers: list[tuple[Node, Node]] = []
-    views = [norm.output]
-    downs: list[Layer] = []
-    adapts = norm.kind == "rmsnorm" and norm.operands.shift is None
-    for value in views:
-        for node in survey.readers[value]:
-            layer = layers.by_product.get(node) or (layers.downs.get(node) if adapts else None)
-            if survey.keeps_rows(node) or survey.is_identity(node):
-                views.append(node)
-            elif layer and layer.input in views and value not in (layer.linear.weight, layer.linear.bias):
-                (readers if node in layers.by_product else downs).append(layer)
-            else:
-                strangers.append((value, node))
-    # The norm's backward needs each adapter whole, beside its layer.
-    strangers += [(norm.output, low) for low in unpaired(readers, downs)]
-    if not strangers:
-        return readers, replace(norm, cover=norm.cover | Cover.of(views).union(down.cover for down in downs))
+    """The linear layers that read the norm, and the norm with the views between. Refuses one that has no such layer."""
+    views, found, strangers = readers(survey, norm.output, layers)
+    if found or not strangers:
+        shared = frozenset(views if strangers else ())
+        return found, replace(norm, cover=norm.cover | Cover.of(views, (), shared), shared=shared)
     value, stranger = strangers[0]
-    if readers or downs or stranger.op == "output":
+    if stranger.op == "output":
         raise outside_reader(value, stranger)
     if survey[stranger].name == "slice" and same_width(stranger, value):
         raise Refusal(codes.NORM_ROWS, f"{at(stranger)} takes some of the rows")
-    raise Refusal(codes.NORM_NO_LINEAR, f"its result goes to {at(stranger)}")
+    raise others.refusal(survey, stranger) or Refusal(codes.NORM_NO_LINEAR, f"its result goes to {at(stranger)}")
 
 
 def join(survey: Survey, branches: Sequence[Branch], norm: NormLayer | None = None) -> Projection:
@@ -56,7 +41,13 @@ def join(survey: Survey, branches: Sequence[Branch], norm: NormLayer | None = No
     if norm and any(isinstance(branch, Loss) and branch.layer.linear.adapters for branch in branches):
         raise Refusal(codes.NORM_SHARED, "it feeds a head with a loss, and that head's adapter")
     projection = Projection(norm, tuple(branches))
-    check(survey, projection.cover, [node for branch in branches for node in outputs(branch)], dtypes.pop())
+    results, cover, dtype = [node for branch in branches for node in outputs(branch)], projection.cover, dtypes.pop()
+    check(survey, cover, results, dtype)
+    for normed in projection.normed:
+        try:
+            check(survey, cover, [*results, normed], dtype)
+        except Refusal as refusal:
+            raise Refusal(SECOND_READER, f"the norm has another reader, and {refusal.reason}") from None
     return projection
 
 

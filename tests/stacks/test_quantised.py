@@ -1,33 +1,154 @@
-"""Quantised layers from bitsandbytes stay as they are, and what is around them still fuses."""
+"""bitsandbytes' 4-bit layers fuse as plain ones do, with adapters of every kind. Other layers are declined by name."""
+
+import copy
+import functools
+import statistics
+from contextlib import nullcontext
 
 import pytest
 import torch
-from support import Traced, assert_same, batch, step, tiny_llama
+import torch.nn.functional as F
+from support import Traced, assert_same, batch, dumping, error, fused_in, llama_counts, step, tiny_llama
+from torch import nn
 
-bitsandbytes = pytest.importorskip("bitsandbytes")
+from coda_inductor.graph.four_bit import DEQUANTISE
+
+bitsandbytes, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
+
+SIZES = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 192, "head_dim": 32}
+AUTOCAST = functools.partial(torch.autocast, "cpu", torch.bfloat16)
 
 
-def in_4_bits(linear):
-    layer = bitsandbytes.nn.Linear4bit(linear.in_features, linear.out_features, bias=False, quant_type="nf4")
-    layer.load_state_dict(linear.state_dict())
-    return layer.to("cpu")
+def in_4_bits(model, compute=None, kind="nf4", double=True):
+    """As transformers loads it."""
+    for path, linear in list(model.model.named_modules()):
+        if isinstance(linear, nn.Linear):
+            sizes = linear.in_features, linear.out_features, linear.bias is not None
+            layer = bitsandbytes.nn.Linear4bit(*sizes, compute or model.dtype, double, kind).to(model.dtype)
+            layer.load_state_dict(linear.state_dict())
+            layer.support_avx512bf16_for_cpu = False
+            model.model.set_submodule(path, layer.to(model.device))
+    model.is_loaded_in_4bit = True
+    return model
+
+
+def adapted(model, several=False, **settings):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **settings)
+    model = peft.get_peft_model(model, config)
+    if several:
+        model.add_adapter(
+            "other", peft.LoraConfig(r=2, target_modules=["v_proj", "down_proj"], init_lora_weights=False)
+        )
+        model.base_model.set_adapter(["default", "other"])
+    return model.train()
+
+
+def seeded(model, inputs, call=None, context=nullcontext):
+    torch.manual_seed(3)
+    return step(model, call=call, context=context, **inputs)
+
+
+@pytest.mark.parametrize(("kind", "double"), [("nf4", True), ("fp4", False)])
+def test_4_bit_layers_fuse_and_no_unpacked_weight_is_saved(kind, double):
+    model, backend = in_4_bits(tiny_llama(**SIZES, attention_bias=True), kind=kind, double=double), Traced()
+    inputs = batch(model)
+    assert_same(seeded(model, inputs, torch.compile(model, backend=backend)), seeded(model, inputs), 2e-5)
+    assert (backend.fused, backend.declined) == (llama_counts(1), [])
+    graphs = backend.forwards[0].graph, backend.backwards[0].graph
+    assert [len(graph.find_nodes(op="call_function", target=DEQUANTISE)) for graph in graphs] == [7, 7]
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(model, backend=backend)(**inputs).logits, model(**inputs).logits)
+    assert backend.fused["gated"] == 2
+
+
+def test_qlora_with_dropout_gives_eagers_result_through_inductor(tmp_path):
+    model, settings = adapted(in_4_bits(tiny_llama(**SIZES)), lora_dropout=0.3), dumping(tmp_path)
+    settings["options"]["fallback_random"] = True
+    inputs = batch(model)
+    assert_same(seeded(model, inputs, torch.compile(model, **settings)), seeded(model, inputs), 2e-5)
+    assert fused_in(tmp_path) == [llama_counts(1)]
+
+
+@pytest.mark.parametrize("setup", ["several", "bias", "checkpointed"])
+def test_adapters_with_dropout_on_plain_layers(setup):
+    model, backend = tiny_llama(**SIZES, attention_bias=True, mlp_bias=True), Traced(same_random=True)
+    model = adapted(model, setup == "several", lora_dropout=0.3, lora_bias=setup == "bias")
+    if setup == "checkpointed":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()
+    inputs = batch(model)
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        found = seeded(model, inputs, torch.compile(model, backend=backend, fullgraph=True))
+    assert_same(found, seeded(model, inputs), 2e-5)
+    assert (backend.fused, backend.declined) == (llama_counts(1), [])
+    assert [record.region for record in backend.regions] == ["Projection", "Residual", "Mlp", "LossHead"]
 
 
 @pytest.mark.parametrize(
-    ("names", "fused"),
-    [
-        (["up_proj"], {"rmsnorm": 2, "residual": 2, "activation": 1, "rope": 1, "loss": 1}),
-        (["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"], {"rmsnorm": 1, "loss": 1}),
-    ],
-    ids=["one", "all"],
+    ("prepared", "context", "size"),
+    [(False, nullcontext, 1), (False, AUTOCAST, 1), (True, AUTOCAST, 1), (True, nullcontext, 0.1), (True, nullcontext, 1)],
+    ids=["plain", "autocast", "prepared-autocast", "prepared", "prepared-large"],
 )
-def test_layers_in_4_bits(names, fused):
-    model, backend = tiny_llama(num_hidden_layers=1, hidden_size=64, intermediate_size=128, head_dim=32), Traced()
-    for path, module in list(model.named_modules()):
-        if path.endswith(tuple(names)):
-            model.set_submodule(path, in_4_bits(module))
-    assert sum(parameter.dtype == torch.uint8 for parameter in model.parameters()) == len(names)
-    arguments = batch(model)
-    expected = step(model.train(), **arguments)
-    assert_same(step(model, call=torch.compile(model, backend=backend), **arguments), expected, 2e-5)
-    assert backend.fused == fused
+def test_qlora_in_bf16_is_as_exact_as_eager(prepared, context, size):
+    """Adapters run in their layer's dtype. Where they are as large as it, and all else is fp32, that is autocast."""
+    model = in_4_bits(tiny_llama(torch.bfloat16, **SIZES))
+    if prepared:
+        model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    model, backend = adapted(model, lora_dropout=0.1), Traced(same_random=True)
+    for parameter in (x for name, x in model.named_parameters() if "lora_B" in name):
+        parameter.data *= size
+    wide, inputs = copy.deepcopy(model), batch(model, 4, 16)
+    for parameter in (x for x in wide.parameters() if x.is_floating_point()):
+        parameter.data = parameter.data.float()
+    for layer in (x for x in wide.modules() if isinstance(x, bitsandbytes.nn.Linear4bit)):
+        layer.compute_dtype = torch.float32
+    exact, eager = seeded(wide, inputs), seeded(model, inputs, context=AUTOCAST if prepared and size == 1 else context)
+    found = seeded(model, inputs, torch.compile(model, backend=backend, fullgraph=True), context)
+    assert (backend.fused, backend.declined) == (llama_counts(1), [])
+    assert [record.region for record in backend.regions] == ["Projection", "Residual", "Mlp", "LossHead"]
+    ratios = [error(found[x], exact[x]) / error(eager[x], exact[x]) for x in exact if "lora" in x]
+    assert statistics.median(ratios) <= 1.25 and max(ratios) <= 2
+
+
+def test_dropout_that_another_draw_interrupts_is_declined_if_it_must_be_eagers():
+    def gated(x, w, a):
+        def layer(w):
+            return F.linear(x, w) + F.linear(F.linear(F.dropout(x, 0.5), a), a.T.contiguous())
+
+        gate, noise = F.silu(layer(w)), torch.rand(3)
+        return gate * layer(w.flip(0)), noise
+
+    operands, backend, results = (torch.randn(5, 8), torch.randn(8, 8), torch.randn(2, 8)), Traced(same_random=True), []
+    for call in (gated, torch.compile(gated, backend=backend)):
+        torch.manual_seed(0)
+        results.append(call(*operands))
+    torch.testing.assert_close(*results)
+    assert backend.declined == [("gated", "late-operand")]
+
+
+def test_dora_is_declined_by_name():
+    model, backend = adapted(tiny_llama(**SIZES), use_dora=True), Traced()
+    inputs = batch(model)
+    assert_same(seeded(model, inputs, torch.compile(model, backend=backend)), seeded(model, inputs), 2e-5)
+    assert {("gated", "dora-adapter"), ("rope", "dora-adapter")} <= set(backend.declined)
+
+
+class Int8(nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.scales = linear.weight.detach().abs().amax(1) / 127
+        self.packed = (linear.weight.detach() / self.scales[:, None]).round().to(torch.int8)
+
+    def forward(self, x):
+        return torch.ops.aten._weight_int8pack_mm(x.flatten(0, 1), self.packed, self.scales).view(*x.shape[:2], -1)
+
+
+def test_other_quantised_layers_are_declined_by_name():
+    model, backend = tiny_llama(**SIZES), Traced()
+    for path, linear in list(model.model.named_modules()):
+        if isinstance(linear, nn.Linear):
+            model.model.set_submodule(path, Int8(linear))
+    with torch.no_grad():
+        torch.compile(model, backend=backend)(**batch(model))
+    assert {code for _, code in backend.declined} == {"quantised-layer"}
+    assert all("_weight_int8pack_mm" in site.reason for site in backend.results[0].declined)

@@ -1,52 +1,63 @@
 """Low-rank adapters: ``linear(x) + scale * up(down(dropout(x)))``."""
 
-from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
 from torch.fx import Node
 
 from coda_inductor.graph.barriers import Cover
+from coda_inductor.graph.nodes import example
 from coda_inductor.graph.survey import Survey
-from coda_inductor.graph.values import dtype, same_shape, shape
-from coda_inductor.operands import Adapter
+from coda_inductor.graph.values import covers, dtype, is_number, number, same_shape, shape
+from coda_inductor.operands import Adapter, Dropout
 from coda_inductor.patterns.layers.sums import addend
 from coda_inductor.patterns.matches import Layer
 
 
-def with_adapters(survey: Survey, products: dict[Node, Layer]) -> tuple[dict[Node, Layer], dict[Node, Layer]]:
-    """The layers that are no adapter's, each with its adapters, and the first layer of each adapter with a `down`.
-
-    All are under the node that multiplies.
-    """
-    plain = {layer.output: node for node, layer in products.items()}
-    layers, downs = dict(products), dict[Node, Layer]()
-    for node, layer in products.items():
-        own: dict[Node, Node] = {}
-        while node in layers and (adapted := _with_adapter(survey, layer, products, plain)):
-            layer, up, down = adapted
-            own[up] = down
-            if dtype(layer.output) == layer.dtype:
-                layers[node] = layer
-                for (up, down), adapter in zip(own.items(), layer.linear.adapters, strict=True):
-                    layers.pop(up, None)
-                    layers.pop(down, None)
-                    downs |= {down: products[down]} if adapter.down else {}
-    return layers, downs
+class _Found(NamedTuple):
+    output: Node
+    adapter: Adapter
+    cover: Cover
+    """From `low` on."""
+    up: Node
+    down: Node
 
 
-def unpaired(layers: Iterable[Layer], downs: Iterable[Layer]) -> list[Node]:
-    """The `low` of each adapter that is among only `layers`, or only `downs`."""
-    return sorted({adapter.low for layer in layers for adapter in layer.linear.adapters} ^ {x.output for x in downs})
+def with_adapters(survey: Survey, products: dict[Node, Layer]) -> dict[Node, Layer]:
+    """The layers that are no adapter's, each with its adapters, under the node that multiplies."""
+    plain, layers = {layer.output: node for node, layer in products.items()}, dict(products)
+    for node, whole in products.items():
+        opened, own = whole, list[Node]()
+        while node in layers and (found := _next_adapter(survey, opened, products, plain)):
+            opened = _extended(opened, found.output, found.cover, found.adapter)
+            adapter, first = _with_first_layer(survey, whole, found, products[found.down])
+            whole = _extended(whole, found.output, found.cover | first, adapter)
+            own += [found.up, found.down]
+            if dtype(found.output) == whole.dtype or _is_widened(survey, products[node]):
+                for product in own:
+                    layers.pop(product, None)
+                layers[node] = replace(whole, opened=opened)
+    return layers
 
 
-def _with_adapter(
-    survey: Survey, layer: Layer, products: dict[Node, Layer], plain: dict[Node, Node]
-) -> tuple[Layer, Node, Node] | None:
-    """Also gives the products of `up` and `down`."""
+def _extended(layer: Layer, output: Node, cover: Cover, adapter: Adapter) -> Layer:
+    return layer.extended(output, cover, adapters=(*layer.linear.adapters, adapter))
+
+
+def _is_widened(survey: Survey, layer: Layer) -> bool:
+    """Whether the model casts the layer's own result up, as one that computes in 16 bits among wider ones does."""
+    node = layer.output
+    while (reader := survey.sole_reader(node)) and survey.is_lossless(reader):
+        node = reader
+    return dtype(node) != layer.dtype
+
+
+def _next_adapter(survey: Survey, layer: Layer, products: dict[Node, Layer], plain: dict[Node, Node]) -> _Found | None:
     added = addend(survey, layer.output)
     if added is None or added.scale != 1:
         return None
     up = _product_before(survey, added.other, plain)
-    if up is None or products[up].linear.bias is not None or products[up].linear.transposed:
+    if up is None or products[up].linear.transposed:
         return None
     second = products[up]
     down = _product_before(survey, second.input, plain)
@@ -61,11 +72,41 @@ def _with_adapter(
         if cast is None or not survey.is_identity(cast):
             break  # A wider sum goes on to the next adapter.
         nodes.append(cast)
-    first = products[down]
-    bare = first.output is second.input and first.linear.bias is None and not first.linear.transposed
-    adapter = Adapter(second.input, second.linear.weight, update.scale, first.linear.weight if bare else None)
-    cover = products[up].cover | Cover.of([*nodes, *update.nodes], [update.scale])
-    return layer.extended(nodes[-1], cover, adapters=(*layer.linear.adapters, adapter)), up, down
+    adapter = Adapter(second.input, second.linear.weight, update.scale, bias=second.linear.bias)
+    return _Found(nodes[-1], adapter, second.cover | Cover.of([*nodes, *update.nodes], [update.scale]), up, down)
+
+
+def _with_first_layer(survey: Survey, layer: Layer, found: _Found, first: Layer) -> tuple[Adapter, Cover]:
+    """The adapter with its first layer and that one's nodes, if it is a bare one that serves nothing else."""
+    is_bare = first.linear.bias is None and not first.linear.transposed
+    if not is_bare or first.output is not found.adapter.low or survey.sole_reader(first.output) is None:
+        return found.adapter, Cover()
+
+    def is_copy(node: Node) -> bool:
+        return (survey.keeps_rows(node) or survey[node].name == "cast") and covers(dtype(node), layer.dtype)
+
+    x, own = survey.origin(layer.input, layer.output, is_copy)
+    node, copies, dropouts = first.input, list[Node](), list[Node]()
+    while node is not x and node not in own:
+        if is_copy(node):
+            copies.append(node)
+        elif not dropouts and _can_be_drawn(survey, node) and all(map(survey.sole_reader, (node, *copies))):
+            dropouts = [*copies, node]
+        else:
+            return found.adapter, Cover()
+        node = survey[node].input
+    dropout = None
+    for drawn in dropouts[-1:]:
+        dropout = Dropout(number(survey[drawn]["p"]), dtype(drawn), survey.position[drawn])
+    cover = first.cover | Cover.of(dropouts, [node], set(copies) - set(dropouts))
+    return found.adapter._replace(low=None, down=first.linear.weight, dropout=dropout), cover
+
+
+def _can_be_drawn(survey: Survey, node: Node) -> bool:
+    call = survey[node]
+    if call.name != "dropout" or call.in_place or call["training"] is not True or not is_number(call["p"]):
+        return False
+    return number(call["p"]) < 1 and example(call.input).is_contiguous()
 
 
 def _product_before(survey: Survey, node: Node, plain: dict[Node, Node]) -> Node | None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from coda_inductor import tree
 from coda_inductor.graph.barriers import Cover
 from coda_inductor.graph.nodes import source
 from coda_inductor.graph.spelling import indices
@@ -20,8 +21,8 @@ class Layers(NamedTuple):
     by_product: dict[Node, Layer]
     """Each layer under the node that multiplies, in graph order. Adapters' own layers are left out."""
     by_output: dict[Node, Layer]
-    downs: dict[Node, Layer]
-    """The first layer of each adapter that has a `down`, under the node that multiplies."""
+    by_node: dict[Node, Layer]
+    """Under each node that is part of only that layer, or of its adapters."""
 
 
 def find_layers(survey: Survey) -> Layers:
@@ -29,8 +30,28 @@ def find_layers(survey: Survey) -> Layers:
     for node in survey.named("linear", "matmul", "addmm"):
         if found := _product(survey, node):
             products[node] = _with_bias(survey, _with_rows(survey, found))
-    layers, downs = with_adapters(survey, products)
-    return Layers(layers, {found.output: found for found in layers.values()}, downs)
+    layers = with_adapters(survey, products)
+    by_node = {node: layer for layer in layers.values() for node in layer.cover.nodes - layer.cover.shared}
+    return Layers(layers, {found.output: found for found in layers.values()}, by_node)
+
+
+def readers(survey: Survey, start: Node, layers: Layers) -> tuple[list[Node], list[Layer], list[tuple[Node, Node]]]:
+    """`start` and its views, the layers whose rows those are, and each other reader with the view that it reads."""
+    views, found, others = [start], list[Layer](), list[tuple[Node, Node]]()
+    for value in views:
+        for node in survey.readers[value]:
+            if survey.keeps_rows(node) or survey.is_identity(node):
+                views.append(node)
+            else:
+                others.append((value, node))
+    strangers = []
+    for value, node in others:
+        layer = layers.by_node.get(node)
+        if layer is None or layer.input not in views or value in tree.find(layer.linear, Node):
+            strangers.append((value, node))
+        elif layer not in found:
+            found.append(layer)
+    return views, found, strangers
 
 
 def rows_of(survey: Survey, layer: Layer) -> Node:

@@ -57,7 +57,7 @@ class Backward:
         requests = (self._results(part, gradients) | (also[i] if also else {}) for i, part in enumerate(parts))
         computed = self.runner.launch(*requests)
         slopes = [(i, slope, computed[j]) for j, part in enumerate(parts) for i, slope in enumerate(part)]
-        self.linears = Linears(self.runner, *(slope.linear for _, slope, _ in slopes))
+        self.linears = Linears(self.runner, *(slope.linear for _, slope, _ in slopes), norm=self.input.norm)
         self.dzs = [results.get(("dz", i), slope.stored) for i, slope, results in slopes]
         d_biases = [results.get(("bias", i)) for i, _, results in slopes]
         foreign = self.linears.small_gradients(self.dzs, gradients, d_biases, foreign=self.sums_early)
@@ -86,12 +86,14 @@ class Backward:
                 t += [dz * column(linears.image(linear, norm.gain))] if norm.centred else []
         return results | {name: row_sum(total(values)) for name, values in (("s", s), ("t", t)) if values}
 
-    def finish(self) -> None:
-        """The gradients of the input, the norm and the weights."""
+    def finish(self, d_normed: Tensor | None = None) -> None:
+        """The gradients of the input, the norm and the weights. `d_normed` is from the norm's other readers."""
         if not self.dzs:
+            if d_normed is not None and self.reaches_input:
+                self._through_norm_alone(d_normed, None)
             return
         dtype, trained = self.linears.layers[0].dtype, linears.trained(self.linears.layers, self.gradients)
-        n = self.input_gradient(keep=dtype if trained else None)
+        n = self.input_gradient(d_normed, keep=dtype if trained else None)
         if trained:
             n = norms.normalised(self.input, dtype) if n is None else n
             self.linears.weight_gradients(self.dzs, n, self.gradients)
@@ -100,26 +102,33 @@ class Backward:
         """Sends ``carried + sum(dz @ W)`` through the norm. Returns the normalised rows if it stored them."""
         if not self.reaches_input:
             return None
-        (x, norm, _), gradients, runner = self.input, self.gradients, self.runner
+        (x, norm, _), gradients = self.input, self.gradients
         if norm is None:
             gradients.add(x, self.summed(x.dtype, carried, gradients.take(x)))
             return None
-        if self.sums_early or not gradients.wants(x):
-            dn, s, t = self._sum(carried), total(self._sums["s"]), total(self._sums["t"])
-        else:
-            runner, dn = runner.unfused, tile(self.summed(self.linears.layers[0].dtype, carried))
-            (sums,) = runner.launch(norms.row_sums(self.input, dn))
-            s, t = sums["s"], sums.get("t")
-        (results,) = runner.launch(norms.gradient_results(self.input, dn, s, t, gradients, keep))
+        if gradients.wants(x) and not self.sums_early:
+            return self._through_norm_alone(self.summed(self.linears.layers[0].dtype, carried), keep)
+        if self.sums_early and (tiles := [tile(x) for x in (carried, self.linears.beside) if x is not None]):
+            for name, sums in self.runner.unfused.launch(norms.row_sums(self.input, total(tiles)))[0].items():
+                self._sums[str(name)].append(sums)
+        return self._through_norm(self.runner, self._sum(carried), *map(total, self._sums.values()), keep=keep)
+
+    def _through_norm_alone(self, dn: Tensor, keep: torch.dtype | None) -> Tensor | None:
+        (sums,) = self.runner.unfused.launch(norms.row_sums(self.input, tile(dn)))
+        return self._through_norm(self.runner.unfused, tile(dn), sums["s"], sums.get("t"), keep=keep)
+
+    def _through_norm(self, runner: Runner, dn: Expr, *sums: Tensor | None, keep: torch.dtype | None) -> Tensor | None:
+        (x, norm, _), (s, t) = self.input, sums
+        assert norm is not None
+        (results,) = runner.launch(norms.gradient_results(self.input, dn, s, t, self.gradients, keep))
         for name, tensor in (("x", x), ("gain", norm.gain), ("shift", norm.shift)):
-            gradients.add(tensor, results.get(name))
+            self.gradients.add(tensor, results.get(name))
         return results.get("n")
 
     def summed(self, dtype: torch.dtype, *addends: Tensor | None) -> Tensor:
         """``sum(dz @ W)`` plus those of `addends` that exist."""
-        alone = dtype == self.dzs[0].dtype and all(addend is None for addend in addends)
-        if alone and (product := self.linears.plain_input_gradient(self.dzs)) is not None:
-            return product
+        if dtype == self.dzs[0].dtype and all(addend is None for addend in addends):
+            return self.linears.plain_input_gradient(self.dzs)
         return self.runner.launch({"sum": store(self._sum(*addends), dtype)})[0]["sum"]
 
     def _sum(self, *addends: Tensor | None) -> Expr:

@@ -24,6 +24,7 @@ class Join(NamedTuple):
     """``residual + scale * y`` in `dtype`, where ``y`` is a linear layer's result, through `norm` if there is one."""
 
     residual: Held
+    """None where it is the result of its region's own norm."""
     scale: Number
     dtype: torch.dtype
     norm: Norm | None = None
@@ -37,9 +38,8 @@ class Join(NamedTuple):
             gain = prepare.norm(following.norm).gain
             norm = following.norm._replace(gain=None if gain is None else gain.detach(), gain_offset=0.0)
             following = following._replace(norm=norm)
-        return self._replace(
-            residual=prepare.rows(self.residual), norm=self.norm and prepare.norm(self.norm), next=following
-        )
+        residual = None if self.residual is None else prepare.rows(self.residual)
+        return self._replace(residual=residual, norm=self.norm and prepare.norm(self.norm), next=following)
 
     def forward(self, runner: Runner, x: Tensor, linear: Linear) -> tuple[Tensor, NormState | None, Measured | None]:
         """The sum, the next norm's state, and what `backward` reads."""

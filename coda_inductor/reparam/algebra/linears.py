@@ -1,5 +1,6 @@
 """The three GEMMs of linear layers. Only this knows how a weight is stored, or what an adapter is."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -10,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coda_inductor import tree
-from coda_inductor.epilogue.language import Expr, Value, column, column_sum, gemm, row, tile
+from coda_inductor.epilogue.language import Expr, Value, column, column_sum, gemm, row, store, tile
 from coda_inductor.operands import Adapter, Linear, Norm, Number, is_constant, precise, total
-from coda_inductor.reparam.algebra.norm import Input, NormState
+from coda_inductor.reparam.algebra.norm import Input, NormState, normalised
 from coda_inductor.reparam.algebra.preparation import Preparation
 from coda_inductor.reparam.runtime.differentiable import Gradients
 from coda_inductor.reparam.runtime.runner import Runner
@@ -24,11 +25,15 @@ _RANK_MULTIPLE = 16
 class Linears:
     """Prepared layers that read one input. Make it inside a region's `forward` or `backward`, so nothing is saved."""
 
-    def __init__(self, runner: Runner, *layers: Linear) -> None:
-        self.runner, self.layers = runner, layers
-        self._downs: list[Tensor] = []
+    def __init__(self, runner: Runner, *layers: Linear, norm: Norm | None = None) -> None:
+        """A backward names the `norm` that they read."""
+        self.runner, self.layers, self._norm = runner, layers, norm
+        self._direct: list[Tensor] = []
+        """The first weights of the adapters that `_is_direct`."""
         self._first: list[tuple[Tensor, Tensor]] = []
-        """The adapters' first layers as one, if the region ran them: the gradient of its result, and its weight."""
+        """Those as one layer: the gradient of its result, and its weight."""
+        self._indirect: list[tuple[Tensor, Adapter]] = []
+        """Each other adapter that has its first layer, after the gradient of that one's result."""
 
     def forward(self, input: Input) -> list[Expr]:
         """Each layer's result, for one launch. `input` has its state."""
@@ -55,37 +60,50 @@ class Linears:
     ) -> list[Tensor | None]:
         """Those of the biases and adapters. Behind a norm it comes before the other gradients.
 
-        With `foreign`, it gives each layer's row sums of ``-z * dz`` over the part of z that is not from the input.
+        With `foreign`, it gives each layer's row sums of ``-z * dz`` over the part of z that its GEMM's terms lack.
         """
         shares, d_lows = list[Tensor | None](), []
         for layer, dz, d_bias in itertools.zip_longest(self.layers, dzs, d_biases):
-            shares.append(None)
             if gradients.wants(layer.bias):
                 summed = self.runner.unfused.launch({"bias": column_sum(tile(dz))} if d_bias is None else {})[0]
                 gradients.add(layer.bias, summed.get("bias", d_bias))
-            for low, up, _, down in layer.adapters:
-                if gradients.wants(low):
-                    gradients.add(low, self.runner.matmul(dz, up))
-                if gradients.wants(up):
-                    gradients.add(up, self.runner.sum_over_rows(dz, low))
-                if down is not None:
-                    self._downs.append(down)
-                    d_lows.append(self.runner.matmul(dz, up))
-                elif foreign:
-                    shares[-1] = -(precise(self.runner.matmul(dz, up)) * low).sum(1)
+            own = []
+            for adapter in layer.adapters:
+                if gradients.wants(adapter.weight):
+                    gradients.add(adapter.weight, self.runner.sum_over_rows(dz, adapter.low))
+                if adapter.down is None and not (foreign or gradients.wants(adapter.low)):
+                    continue
+                d_low = self.runner.matmul(dz, adapter.weight)
+                gradients.add(adapter.low, d_low)
+                if _is_direct(adapter, self._norm):
+                    self._direct.append(adapter.down)
+                    d_lows.append(d_low)
+                    continue
+                self._indirect += [] if adapter.down is None else [(d_low, adapter)]
+                own += [-(precise(d_low) * adapter.low).sum(1)] if foreign else []
+            shares.append(total(own))
         if d_lows:
-            padding = -sum(down.shape[0] for down in self._downs) % _RANK_MULTIPLE
-            weight = F.pad(torch.cat(self._downs), (0, 0, 0, padding))
+            padding = -sum(down.shape[0] for down in self._direct) % _RANK_MULTIPLE
+            weight = F.pad(torch.cat(self._direct), (0, 0, 0, padding))
             self._first = [(F.pad(torch.cat(d_lows, 1), (0, padding)), weight)]
         return shares
 
+    @functools.cached_property
+    def beside(self) -> Tensor | None:
+        """The share of the input's gradient that is no term of the GEMM, because dropout masks it or a norm shifts."""
+        shares = [_dropped(self.runner.matmul(d_low, adapter.down), adapter) for d_low, adapter in self._indirect]
+        return total([precise(share) for share in shares]).to(shares[0].dtype) if shares else None
+
     def input_gradient(self, dzs: Sequence[Tensor]) -> Expr:
         """``sum(dz @ W)`` in one mainloop, the terms side by side along K."""
-        return gemm(*((dz, weight.t()) for dz, weight in self._terms(dzs)))
+        product = gemm(*((dz, weight.t()) for dz, weight in self._terms(dzs)))
+        return product if self.beside is None else product + tile(self.beside)
 
-    def plain_input_gradient(self, dzs: Sequence[Tensor]) -> Tensor | None:
-        """The same with no epilogue, if it is a single product."""
-        return self.runner.matmul(*terms[0]) if len(terms := self._terms(dzs)) == 1 else None
+    def plain_input_gradient(self, dzs: Sequence[Tensor]) -> Tensor:
+        """The same in memory."""
+        if len(terms := self._terms(dzs)) == 1 and self.beside is None:
+            return self.runner.matmul(*terms[0])
+        return self.runner.launch({"sum": store(self.input_gradient(dzs), dzs[0].dtype)})[0]["sum"]
 
     def weight_gradients(self, dzs: Sequence[Tensor], x: Any, gradients: Gradients) -> None:
         """One whole GEMM for each, in the weight's own layout. `x` is read only if the layers are `trained`."""
@@ -93,12 +111,14 @@ class Linears:
         for (weight, *_), dz in zip(self.layers, dzs, strict=True):
             if gradients.wants(weight):
                 gradients.add(weight, product(x, dz).t() if _by_columns(weight) else product(dz, x))
-        if gradients.wants(tuple(self._downs)):
-            ranks = [down.shape[0] for down in self._downs]
-            for down, gradient in zip(
-                self._downs, product(self._first[0][0], x)[: sum(ranks)].split(ranks), strict=True
-            ):
+        if gradients.wants(tuple(self._direct)):
+            ranks = [down.shape[0] for down in self._direct]
+            pieces = product(self._first[0][0], x)[: sum(ranks)].split(ranks)
+            for down, gradient in zip(self._direct, pieces, strict=True):
                 gradients.add(down, gradient)
+        for d_low, adapter in self._indirect:
+            if gradients.wants(adapter.down):
+                gradients.add(adapter.down, product(d_low, _dropped(x, adapter)))
 
     def _terms(self, dzs: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         return [*((dz, layer.weight) for layer, dz in zip(self.layers, dzs, strict=True)), *self._first]
@@ -114,7 +134,7 @@ class Linears:
         terms: list[tuple[tuple[Tensor, Tensor], ...]] = []
         start = 0
         for weight, _, own, *_ in self.layers:
-            up = own[0].weight if own else weight.new_zeros(weight.shape[0], 0)
+            up = _joined([adapter.weight for adapter in own], 1) if own else weight.new_zeros(weight.shape[0], 0)
             padded = F.pad(up, (start, low.shape[1] - start - up.shape[1]))
             start += up.shape[1]
             terms.append(((low, padded.t().contiguous().t() if _by_columns(weight) else padded.contiguous()),))
@@ -135,27 +155,45 @@ def prepared(linear: Linear, prepare: Preparation) -> Linear:
     weight = features(linear.weight, int(linear.transposed), linear.dtype)
     weight = weight.t() if linear.transposed else weight
     bias = None if linear.bias is None else features(linear.bias, 0, linear.bias.dtype)
-    firsts, ups = [], []
-    for low, up, scale, down in linear.adapters:
-        first = low if down is None else down
-        first = (first if is_constant(scale, 1) else first * scale).to(linear.dtype)
-        firsts.append(first.reshape(-1, first.shape[-1]))
-        ups.append(up.to(linear.dtype) if up.shape[0] == weight.shape[0] else features(up, 0, linear.dtype))
-    if not ups:
-        return Linear(weight, bias, (), linear.dtype)
-    inside, up = linear.adapters[0].down is not None, _joined(ups, 1)
-    adapter = Adapter(None, up, down=_joined(firsts, 0)) if inside else Adapter(_joined(firsts, 1), up)
-    return Linear(weight, bias, (adapter,), linear.dtype)
+    adapters = []
+    for low, up, scale, down, dropout, own_bias in linear.adapters:
+        shared = up.shape[0] != weight.shape[0]
+        if own_bias is not None:
+            own_bias = precise(features(own_bias, 0, own_bias.dtype) if shared else own_bias) * scale
+            bias = own_bias if bias is None else bias + own_bias
+        first, scale = low if down is None else down, scale if dropout is None else scale / (1 - dropout.p)
+        first = (first if is_constant(scale, 1) else first * scale).to(linear.dtype).reshape(-1, first.shape[-1])
+        up = features(up, 0, linear.dtype) if shared else up.to(linear.dtype)
+        adapters.append(Adapter(first, up) if down is None else Adapter(None, up, 1.0, first, prepare.kept(dropout)))
+    return Linear(weight, bias, tuple(adapters), linear.dtype)
 
 
 def begin(runner: Runner, input: Input, layers: Any) -> tuple[Tensor, ...]:
     """What the `layers` in a tree need before their GEMM and again in its backward: each `low` that has a `down`."""
-    downs = [adapter.down for adapter in tree.find(layers, Adapter) if adapter.down is not None]
-    if not downs:
-        return ()
-    assert input.state is not None
-    low = runner.linear(input.x if input.state.a is None else input.state.a, torch.cat(downs))
-    return (precise(low) * input.state.r[:, None]).to(low.dtype).split([down.shape[0] for down in downs], 1)
+    (x, norm, state), adapters = input, [one for one in tree.find(layers, Adapter) if one.down is not None]
+    direct: Any = iter(())
+    if downs := [adapter.down for adapter in adapters if _is_direct(adapter, norm)]:
+        low = runner.linear(x if state is None or state.a is None else state.a, _joined(downs, 0))
+        low = low if state is None else (precise(low) * state.r[:, None]).to(low.dtype)
+        direct = iter(low.split([down.shape[0] for down in downs], 1))
+
+    def indirect(adapter: Adapter) -> Tensor:
+        n = normalised(input, adapter.down.dtype)
+        # Spelled unlike `_dropped`, or the compiler would save this for the backward.
+        return runner.linear(n if adapter.dropout is None else n * adapter.dropout, adapter.down)
+
+    return tuple(next(direct) if _is_direct(adapter, norm) else indirect(adapter) for adapter in adapters)
+
+
+def _is_direct(adapter: Adapter, norm: Norm | None) -> bool:
+    """Whether its first layer is one more linear layer on the GEMM's own operand."""
+    return (
+        adapter.down is not None and adapter.dropout is None and not (norm and (norm.centred or norm.shift is not None))
+    )
+
+
+def _dropped(x: Tensor, adapter: Adapter) -> Tensor:
+    return x if adapter.dropout is None else x.where(adapter.dropout, 0.0)
 
 
 def begun(layers: Any, computed: Sequence[Tensor]) -> Any:

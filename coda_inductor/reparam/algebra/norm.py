@@ -9,6 +9,7 @@ from torch import Tensor
 from coda_inductor.epilogue.language import Expr, column, column_sum, row, row_sum, store, tile
 from coda_inductor.operands import Held, Norm, precise
 from coda_inductor.reparam.runtime.differentiable import Gradients
+from coda_inductor.reparam.runtime.layout import Layout
 from coda_inductor.reparam.runtime.runner import Results
 from coda_inductor.tree import record
 
@@ -73,6 +74,17 @@ def with_state(input: Input, dtype: torch.dtype) -> Input:
     r = torch.rsqrt((h * h).mean(1) + norm.eps)
     a = (h if norm.gain is None else h * norm.gain).to(dtype)
     return Input(x, norm, NormState(a, r, mean, None if mean is None else torch.zeros_like(mean)))
+
+
+def with_result(input: Input, dtype: torch.dtype, stored: Layout | None) -> tuple[Input, Tensor | None]:
+    """What a forward's GEMMs read of `input`, which has its state, and the norm's result if that is to be `stored`.
+
+    They then read that result, so that a router among them sees the very rounding that its experts do.
+    """
+    if stored is None:
+        return input, None
+    n = normalised(input, stored.dtype)
+    return Input(n.to(dtype)), n
 
 
 def statistics(input: Input) -> NormState | None:

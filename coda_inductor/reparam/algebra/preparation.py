@@ -1,5 +1,6 @@
 """Turns a region's operands, as the model stores them, into what a kernel reads."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from coda_inductor import tree
-from coda_inductor.operands import Linear, Norm, precise
+from coda_inductor.operands import Dropout, Linear, Norm, precise
 from coda_inductor.reparam.algebra.norm import Input
 
 
@@ -17,6 +18,7 @@ class Preparation:
     def __init__(self, region: Any) -> None:
         self.linears: list[Linear] = tree.find(region, Linear)
         self._done: dict[tuple[Any, ...], Any] = {}
+        self._kept: dict[Dropout | None, Tensor] = {}
 
     def once(self, make: Callable[[], Any], *key: Any) -> Any:
         if key not in self._done:
@@ -27,9 +29,17 @@ class Preparation:
         return self.once(lambda: x.to(dtype or x.dtype).reshape(-1, x.shape[-1]).contiguous(), id(x), dtype or x.dtype)
 
     def input(self, input: Input, dtype: torch.dtype) -> Input:
+        """Comes first, and draws the adapters' dropout in the model's order."""
+        widths = {one.dropout: one.down.shape[1] for linear in self.linears for one in linear.adapters if one.dropout}
+        for dropout in sorted(widths, key=lambda dropout: dropout.order):
+            ones = input.x.new_ones(math.prod(input.x.shape[:-1]), widths[dropout], dtype=dropout.dtype)
+            self._kept[dropout] = torch.native_dropout(ones, dropout.p, True)[1]
         if input.norm is None:
             return Input(self.rows(input.x, dtype))
         return Input(self.rows(input.x), self.norm(input.norm), input.state)
+
+    def kept(self, dropout: Dropout | None) -> Tensor | None:
+        return self._kept.get(dropout)
 
     def norm(self, norm: Norm) -> Norm:
         if norm.gain is None or not norm.gain_offset:

@@ -27,7 +27,7 @@ from coda_inductor.reparam.algebra.preparation import Preparation
 from coda_inductor.reparam.algebra.scaling import Scaling, as_scaling
 from coda_inductor.reparam.regions.protocol import Recipe, Returned
 from coda_inductor.reparam.runtime.differentiable import Forward, Gradients, differentiate
-from coda_inductor.reparam.runtime.layout import Layout
+from coda_inductor.reparam.runtime.layout import Layout, restored
 from coda_inductor.reparam.runtime.order import Order
 from coda_inductor.reparam.runtime.runner import Results, Runner
 from coda_inductor.reparam.runtime.skipped import watched
@@ -55,6 +55,8 @@ class LossHead(NamedTuple):
     """Once prepared, one for each row."""
     terms: LossTerms
     layout: Layout
+    normed: Layout | None = None
+    """Given if the norm's result has other readers."""
     detached: bool = False
     """Whether the logits leave without a gradient."""
     lazy: bool = False
@@ -72,11 +74,11 @@ class LossHead(NamedTuple):
         )
         if self.lazy and runner.target.skips:
             order = Order.live_first(region.live)
-            logits, statistics = differentiate(runner, region._with_rows(order.sort))
-            statistics = tree.replace(statistics, Tensor, order.unsort)
+            logits, *by_row = differentiate(runner, region._with_rows(order.sort))
+            statistics, n = tree.replace(tuple(by_row), Tensor, order.unsort)
         else:
-            logits, statistics = differentiate(runner, region)
-        values = self.terms.read(statistics, self.labels, shape, region.linear.width)
+            logits, statistics, n = differentiate(runner, region)
+        values = (*self.terms.read(statistics, self.labels, shape, region.linear.width), *restored(self.normed, n))
         if logits is None:
             return Returned((self.input.x.new_zeros((), dtype=self.layout.dtype).expand(self.layout.shape), *values))
         return Returned((self.layout.restore(logits if self.live is None else watched(logits, self.live)), *values))
@@ -107,17 +109,20 @@ class LossHead(NamedTuple):
             picked = value_of(self.scores_formula, precise(stored.gather(1, labels[:, None])[:, 0]))
         statistics = Statistics(computed.get("logsumexp"), picked, computed.get("total"))
         saved = (input.state if self.lazy else norms.statistics(input), stored, computed.get("z"), statistics.logsumexp)
-        differentiable = (None if self.detached else stored, *statistics)
-        return Forward((stored, statistics), differentiable, saved)
+        n = self.normed and norms.normalised(input, self.normed.dtype)
+        wanted = gradients.wants(input.x, input.norm)
+        differentiable = (None if self.detached else stored, *statistics, n if wanted else None)
+        return Forward((stored, statistics, n), differentiable, saved)
 
     def backward(self, runner: Runner, gradients: Gradients, saved: Any, upstream: Any) -> None:
-        d_logits, d_rows = upstream
+        d_logits, d_rows, carried = upstream
         if not tree.tensors(upstream):
             return
         backward = Backward(runner, self.input._replace(state=saved[0]), gradients, late=True)
         chunked, x = Chunked(backward, self.linear, _LAZY_CHUNKS if self.lazy else 1), self.input.x
         # Starting from zeros makes the first chunk's program that of the middle ones.
-        carried = precise(x.new_zeros(x.shape)) if len(chunked.spans) > 2 and backward.reaches_input else None
+        if carried is None and len(chunked.spans) > 2 and backward.reaches_input:
+            carried = precise(x.new_zeros(x.shape))
         for span in chunked.spans:
             d_weight, *others = chunked.through(
                 span, functools.partial(self._slope, backward, span, saved, d_logits, d_rows)

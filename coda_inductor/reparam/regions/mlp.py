@@ -17,7 +17,7 @@ from coda_inductor.reparam.algebra.norm import Input
 from coda_inductor.reparam.algebra.preparation import Preparation
 from coda_inductor.reparam.regions.protocol import Returned
 from coda_inductor.reparam.runtime.differentiable import Forward, Gradients, differentiate
-from coda_inductor.reparam.runtime.layout import Layout
+from coda_inductor.reparam.runtime.layout import Layout, restored
 from coda_inductor.reparam.runtime.runner import Results, Runner
 from coda_inductor.tree import record
 
@@ -35,6 +35,8 @@ class Mlp(NamedTuple):
     tail: Linear
     join: Join | None
     layout: Layout
+    normed: Layout | None
+    """Given if the norm's result has other readers."""
     passed: Layout | None
     """Given if the input is to be handed on."""
 
@@ -46,37 +48,43 @@ class Mlp(NamedTuple):
             tail=linears.prepared(self.tail, prepare),
             join=self.join and self.join.prepared(prepare),
         )
-        y, passed, state = differentiate(runner, region)
-        return Returned((self.layout.restore(y),), self.passed and self.passed.restore(passed), state)
+        y, n, passed, state = differentiate(runner, region)
+        values = (self.layout.restore(y), *restored(self.normed, n))
+        return Returned(values, self.passed and self.passed.restore(passed), state)
 
     def deferred(self, *, lazy: bool = False) -> None:
         return None
 
     def forward(self, runner: Runner, gradients: Gradients) -> Forward:
         input = norms.with_state(self.input, self.map.linears[0].dtype)
-        begun = linears.begin(runner, input, self.map)
-        activated, zs = self._activate(runner, input, linears.begun(self.map, begun), self._reads_z(gradients))
+        read, n = norms.with_result(input, self.map.linears[0].dtype, self.normed)
+        begun = linears.begin(runner, read, self.map)
+        activated, zs = self._activate(runner, read, linears.begun(self.map, begun), self._reads_z(gradients))
         activated = activated.to(self.tail.dtype)
+        ended = linears.begin(runner, Input(activated), self.tail)
         if self.join:
-            y, state, measured = self.join.forward(runner, activated, self.tail)
+            join = self.join._replace(residual=n) if self.join.residual is None else self.join
+            y, state, measured = join.forward(runner, activated, linears.begun(self.tail, ended))
         else:
-            y, state, measured = Linears(runner, self.tail).plain(activated), None, None
+            y, state, measured = Linears(runner, linears.begun(self.tail, ended)).plain(activated), None, None
         passed = input.x if self.passed else None
-        saved = (norms.statistics(input), zs, measured, begun)
-        addend = self.join.residual if self.join else None
-        return Forward((y, passed, state), (y, passed), saved, addend)
+        differentiable = (y, n if gradients.wants(input.x, input.norm) else None, passed)
+        saved = (norms.statistics(input), zs, measured, begun, ended)
+        return Forward((y, n, passed, state), differentiable, saved, self.join.residual if self.join else None)
 
     def backward(self, runner: Runner, gradients: Gradients, saved: Any, upstream: Any) -> None:
-        (state, zs, measured, begun), (dy, d_passed, _) = saved, upstream
+        (state, zs, measured, begun, ended), (dy, d_normed, d_passed, _) = saved, upstream
         gradients.add(self.input.x, d_passed)
+        backward = Backward(runner, self.input._replace(state=state), gradients)
         if dy is None:
-            return
+            return backward.finish(d_normed)
+        if self.join and self.join.residual is None:
+            d_normed = dy if d_normed is None else d_normed + dy
         dy = self.join.backward(runner, gradients, dy, self.tail, measured) if self.join else dy
-        tail = Linears(runner, self.tail)
+        tail = Linears(runner, linears.begun(self.tail, ended))
         tail.small_gradients([dy], gradients)
         if not self._reads_z(gradients):
-            return
-        backward = Backward(runner, self.input._replace(state=state), gradients)
+            return None
         layers, d_activated = linears.begun(self.map, begun), tail.input_gradient([dy])
         if gating := self._gating:
             pairs = gating.backward(d_activated, *map(tile, zs))
@@ -89,7 +97,7 @@ class Mlp(NamedTuple):
             (computed,) = backward.through([slopes], [also])
             activated = computed.get("activated")
         tail.weight_gradients([dy], activated, gradients)  # first, which frees its operand
-        backward.finish()
+        return backward.finish(d_normed)
 
     @property
     def _gating(self) -> Gating | None:

@@ -10,7 +10,7 @@ from coda_inductor.reparam.algebra.norm import Input
 from coda_inductor.reparam.algebra.preparation import Preparation
 from coda_inductor.reparam.regions.protocol import Returned
 from coda_inductor.reparam.runtime.differentiable import Forward, Gradients, differentiate
-from coda_inductor.reparam.runtime.layout import Layout
+from coda_inductor.reparam.runtime.layout import Layout, restored
 from coda_inductor.reparam.runtime.runner import Results, Runner
 from coda_inductor.tree import record
 
@@ -27,6 +27,8 @@ class Projection(NamedTuple):
     branches: tuple[Branch, ...]
     layouts: tuple[Layout, ...]
     """One for each result of each branch."""
+    normed: Layout | None
+    """Given if the norm's result has other readers."""
     passed: Layout | None
     """Given if the input is to be handed on."""
     late: bool
@@ -36,11 +38,11 @@ class Projection(NamedTuple):
         prepare = Preparation(self)
         input = prepare.input(self.input, self.branches[0].dtype)
         region = self._replace(input=input, branches=tuple(branch.prepared(prepare) for branch in self.branches))
-        ys, passed = differentiate(runner, region)
+        ys, n, passed = differentiate(runner, region)
         pairs = zip(self.branches, ys, strict=True)
         results = [one for branch, y in pairs for one in branch.separated(y)]
         values = tuple(layout.restore(result) for layout, result in zip(self.layouts, results, strict=True))
-        return Returned(values, self.passed and self.passed.restore(passed))
+        return Returned(values + restored(self.normed, n), self.passed and self.passed.restore(passed))
 
     def deferred(self, *, lazy: bool = False) -> None:
         return None
@@ -48,17 +50,22 @@ class Projection(NamedTuple):
     def forward(self, runner: Runner, gradients: Gradients) -> Forward:
         input = norms.with_state(self.input, self.branches[0].dtype)
         trained = [gradients.wants(input.x, input.norm, branch) for branch in self.branches]
-        begun = linears.begin(runner, input, self.branches)
-        ys, zs = zip(*evaluate(runner, input, linears.begun(self.branches, begun), trained), strict=True)
+        read, n = norms.with_result(input, self.branches[0].dtype, self.normed)
+        begun = linears.begin(runner, read, self.branches)
+        ys, zs = zip(*evaluate(runner, read, linears.begun(self.branches, begun), trained), strict=True)
         early = Backward.reads_results(input, gradients, self.late)
         kept = tuple(y if early and not branch.reads_z else None for branch, y in zip(self.branches, ys, strict=True))
         passed = input.x if self.passed else None
-        differentiable = (passed, *(y for y, wanted in zip(ys, trained, strict=True) if wanted))
+        differentiable = (
+            n if gradients.wants(input.x, input.norm) else None,
+            passed,
+            *(y for y, wanted in zip(ys, trained, strict=True) if wanted),
+        )
         saved = (norms.statistics(input), kept, zs, begun)
-        return Forward((ys, passed), differentiable, saved)
+        return Forward((ys, n, passed), differentiable, saved)
 
     def backward(self, runner: Runner, gradients: Gradients, saved: Any, upstream: Any) -> None:
-        (state, ys, zs, begun), (dys, d_passed) = saved, upstream
+        (state, ys, zs, begun), (dys, d_normed, d_passed) = saved, upstream
         gradients.add(self.input.x, d_passed)
         backward = Backward(runner, self.input._replace(state=state), gradients, late=self.late)
         parts: list[list[Slope]] = []
@@ -73,4 +80,4 @@ class Projection(NamedTuple):
         for own, results in zip(wanted, computed, strict=True):
             for i, (operand, _) in enumerate(own):
                 gradients.add(operand, results[i])
-        backward.finish()
+        backward.finish(d_normed)

@@ -8,7 +8,6 @@ from coda_inductor.reparam.algebra.join import Join
 from coda_inductor.reparam.algebra.linears import Linears
 from coda_inductor.reparam.algebra.norm import Input
 from coda_inductor.reparam.algebra.preparation import Preparation
-from coda_inductor.reparam.algebra.result_norm import Measured
 from coda_inductor.reparam.regions.protocol import Returned
 from coda_inductor.reparam.runtime.differentiable import Forward, Gradients, differentiate
 from coda_inductor.reparam.runtime.layout import Layout
@@ -40,15 +39,17 @@ class Residual(NamedTuple):
         return None
 
     def forward(self, runner: Runner, gradients: Gradients) -> Forward:
-        h, state, measured = self.join.forward(runner, self.input.x, self.linear)
-        return Forward((h, state), (h,), measured, self.join.residual)
+        begun = linears.begin(runner, self.input, self.linear)
+        h, state, measured = self.join.forward(runner, self.input.x, linears.begun(self.linear, begun))
+        return Forward((h, state), (h,), (measured, begun), self.join.residual)
 
-    def backward(self, runner: Runner, gradients: Gradients, saved: Measured | None, upstream: Any) -> None:
+    def backward(self, runner: Runner, gradients: Gradients, saved: Any, upstream: Any) -> None:
         if upstream[0] is None:
             return
-        dy = self.join.backward(runner, gradients, upstream[0], self.linear, saved)
-        layer = Linears(runner, self.linear)
-        layer.weight_gradients([dy], self.input.x, gradients)
+        measured, begun = saved
+        dy = self.join.backward(runner, gradients, upstream[0], self.linear, measured)
+        layer = Linears(runner, linears.begun(self.linear, begun))
         layer.small_gradients([dy], gradients)
+        layer.weight_gradients([dy], self.input.x, gradients)
         if gradients.wants(self.input.x):
             gradients.add(self.input.x, layer.plain_input_gradient([dy]))

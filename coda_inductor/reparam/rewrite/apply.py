@@ -55,9 +55,9 @@ class Rewritten(NamedTuple):
     """See `overwrites.reread_by`."""
 
 
-def rewrite(graph: Graph, found: Matches, trials: Trials, *, root: bool, lazy: bool) -> Rewritten:
+def rewrite(graph: Graph, found: Matches, trials: Trials, *, root: bool, lazy: bool, same_random: bool) -> Rewritten:
     """Rewrites in place. Only the `root` graph's outputs go to the caller of the compiled function."""
-    chosen, declined = select(graph, found, trials, root=root, lazy=lazy)
+    chosen, declined = select(graph, found, trials, root=root, lazy=lazy, same_random=same_random)
     rewriter = _Rewriter(graph)
     records, reread = [], dict[Any, bool]()
     for candidate, trial in chosen:

@@ -11,9 +11,9 @@ from coda_inductor import torch_private as private
 from coda_inductor import tree
 from coda_inductor.findings import Refusal, Site
 from coda_inductor.graph.barriers import Cover
-from coda_inductor.graph.codes import SIZE
+from coda_inductor.graph.codes import SECOND_READER, SIZE
 from coda_inductor.graph.nodes import example, storages
-from coda_inductor.operands import Linear, Norm
+from coda_inductor.operands import Dropout, Norm
 from coda_inductor.patterns import matches
 from coda_inductor.reparam import codes
 from coda_inductor.reparam.algebra.branches import Branch, Extra, Map, Plain
@@ -49,8 +49,7 @@ class Candidate:
 def of_residual(match: matches.Residual, following: matches.Projection | None) -> Candidate:
     """`following` is the projection whose norm will take its state from it."""
     region = Residual(Input(match.layer.input), match.layer.linear, _join(match, following), layout(match.output))
-    region = tree.replace(region, Linear, lambda linear: linear.in_region(behind_norm=False))
-    return Candidate(region, (match.output,), match.sites, match.cover)
+    return Candidate(_numbered(region), (match.output,), match.sites, match.cover)
 
 
 def of_projection(
@@ -68,23 +67,32 @@ def of_projection(
     x = match.norm.input if match.norm else min(layer.input for layer in layers)
     input = Input(x, _norm(match.norm))
     passed = layout(x) if hand_on else None
-    found = match.sites
+    normed, found = layout(match.normed[0]) if match.normed else None, match.sites
     region: Region
     match match.branches:
         case [matches.Loss() as loss]:
             outputs = (loss.logits, *loss.terms)
-            region = _head(input, loss)
+            region = _head(input, loss)._replace(normed=normed)
         case [matches.Map(tail=matches.Layer() as tail) as branch]:
             outputs = (residual.output if residual else tail.output,)
             found += residual.sites if residual else []
             join = _join(residual, following) if residual else None
-            region = Mlp(input, _map(branch), tail.linear, join, layout(outputs[0]), passed)
+            join = join._replace(residual=None) if join and join.residual in match.normed else join
+            region = Mlp(input, _map(branch), tail.linear, join, layout(outputs[0]), normed, passed)
         case _:
             branches, results = zip(*map(_branch, match.branches), strict=True)
             outputs, layouts = zip(*(item for own in results for item in own.items()), strict=True)
-            region = Projection(input, branches, layouts, passed, _is_late(x, results, branches, returned))
-    region = tree.replace(region, Linear, lambda linear: linear.in_region(behind_norm=match.norm is not None))
-    return Candidate(region, outputs, found, match.cover | residual.cover if residual else match.cover)
+            region = Projection(input, branches, layouts, normed, passed, _is_late(x, results, branches, returned))
+    if match.norm and match.norm.shared.intersection(tree.find(region, Node)):
+        raise Refusal(SECOND_READER, "the norm's result is also an operand of the layers that read it")
+    cover = match.cover | residual.cover if residual else match.cover
+    return Candidate(_numbered(region), (*outputs, *match.normed), found, cover)
+
+
+def _numbered(region: Any) -> Any:
+    """With its dropouts counted from zero, so that it equals the same region in another layer."""
+    orders = sorted({dropout.order for dropout in tree.find(region, Dropout)})
+    return tree.replace(region, Dropout, lambda dropout: dropout._replace(order=orders.index(dropout.order)))
 
 
 def _is_late(x: Node, results: Sequence[Iterable[Node]], branches: Sequence[Branch], returned: Container[Any]) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from coda_inductor.findings import Declined, Refusal, Site
+from coda_inductor.graph.barriers import check_draws
 from coda_inductor.graph.nodes import example, storages
 from coda_inductor.patterns.matches import Branch, Map, Matches, Plain, Projection, Residual
 from coda_inductor.reparam.rewrite import candidates, returned_logits
@@ -24,10 +25,10 @@ Choice = tuple[Candidate, Trial]
 
 
 def select(
-    graph: Graph, found: Matches, trials: Trials, *, root: bool, lazy: bool
+    graph: Graph, found: Matches, trials: Trials, *, root: bool, lazy: bool, same_random: bool
 ) -> tuple[list[Choice], list[Declined]]:
     """The sites in graph order, and what was dropped. The graph is not changed."""
-    selection = _Selection(graph, found, trials, root, lazy)
+    selection = _Selection(graph, found, trials, root, lazy, same_random)
     matches: list[Projection | Residual] = [*found.projections, *found.residuals]
     # From the end, because a sum makes the state only for a norm that has been accepted.
     for match in sorted(matches, key=_start, reverse=True):
@@ -48,8 +49,8 @@ def _start(match: Projection | Residual) -> Node:
 
 
 class _Selection:
-    def __init__(self, graph: Graph, found: Matches, trials: Trials, root: bool, lazy: bool) -> None:
-        self.trials, self.root, self.lazy = trials, root, lazy
+    def __init__(self, graph: Graph, found: Matches, trials: Trials, root: bool, lazy: bool, same_random: bool) -> None:
+        self.trials, self.root, self.lazy, self.same_random = trials, root, lazy, same_random
         self.chosen: list[Choice] = []
         self.declined: list[Declined] = []
         self.tails = {match.tail.output for match in found.projections if match.tail}
@@ -101,6 +102,8 @@ class _Selection:
         return returned_logits.detached_if_possible(candidate, root=self.root)
 
     def _accept(self, candidate: Candidate) -> None:
+        if self.same_random:
+            check_draws(candidate.cover)
         self.chosen.append((candidate, self.trials.of(candidate)))
 
 

@@ -28,5 +28,10 @@ class Layout(NamedTuple):
         return value
 
 
+def restored(layout: Layout | None, value: Any) -> tuple[Tensor, ...]:
+    """For a result that only some regions have."""
+    return () if layout is None else (layout.restore(value),)
+
+
 def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))

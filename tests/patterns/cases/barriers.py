@@ -13,7 +13,7 @@ def halve(x: torch.Tensor) -> None:
     x.mul_(0.5)
 
 
-@case(declined="rmsnorm:intermediate-returned")
+@case("rmsnorm")
 def norm_returned(t):
     normed = rms(t.x, t.gain)
     return F.linear(normed, t.w), normed

@@ -127,9 +127,22 @@ def adapter_whose_low_rank_rows_are_read(t):
     return F.linear(normed, t.w) + F.linear(low, t.up), low.sum()
 
 
-@case(declined="layernorm:second-reader")
+@case("layernorm")
 def adapter_behind_a_layer_norm(t):
-    return adapted(F.layer_norm(t.x, (8,)), t.w, t.down, t.up)
+    return adapted(F.layer_norm(t.x, (8,), t.gain, t.shift), t.w, t.down, t.up)
+
+
+@case("rmsnorm gated")
+def adapter_with_a_bias_on_a_split_weight(t):
+    normed = rms(t.x, t.gain)
+    z = F.linear(normed, t.packed) + F.linear(F.linear(normed, t.down), t.packed_up, t.packed_bias) * t.scale
+    gate, up = z.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+@case("activation")
+def adapter_with_a_bias_before_it_beside_one_without(t):
+    return F.gelu(adapted(t.x, t.w, t.down, t.up) + F.linear(F.linear(t.x, t.u, t.bias), t.v))
 
 
 @case("loss", "rmsnorm:norm-readers-differ")

@@ -196,3 +196,40 @@ def gain_after_the_shift(t):
 @case(disabled="layernorm")
 def layer_norm_disabled(t):
     return F.linear(F.layer_norm(t.x, (8,)), t.w)
+
+
+@case("rmsnorm")
+def a_router_and_its_experts_read_one_norm(t):
+    normed = rms(t.x, t.gain).view(-1, 8)
+    return F.linear(normed, t.w).softmax(-1) * normed.roll(1, 0)
+
+
+@case("layernorm gated residual")
+def a_norm_that_is_its_blocks_residual(t):
+    normed = F.layer_norm(t.x, (8,), t.gain, t.shift)
+    return normed + F.linear(F.silu(F.linear(normed, t.w, t.bias)) * F.linear(normed, t.u), t.v), normed.sin()
+
+
+@case("layernorm layernorm activation residual residual")
+def two_blocks_with_their_norms_behind_them(t):
+    normed = F.layer_norm(t.x, (8,), t.gain, t.shift)
+    normed = F.layer_norm(normed + F.linear(F.linear(normed, t.w).cumsum(1), t.u), (8,), t.head_gain, t.bias)
+    return normed.view(-1, 8) + F.linear(F.gelu(F.linear(normed, t.v)), t.u).view(-1, 8) * 1, t.y + F.linear(t.x, t.w)
+
+
+@case("rmsnorm activation")
+def only_the_other_reader_takes_a_gradient(t):
+    normed = rms(t.x, t.gain)
+    return F.linear(F.relu(F.linear(normed, t.w)), t.u).detach(), normed * 2
+
+
+@case("layernorm loss")
+def a_head_whose_normalised_rows_are_returned(t):
+    normed = F.layer_norm(t.x, (8,), t.gain, t.shift)
+    return F.cross_entropy(F.linear(normed, t.vocabulary).flatten(0, 1), t.labels.flatten()), normed
+
+
+@case(declined="rmsnorm:second-reader")
+def a_norm_that_is_also_the_weight(t):
+    normed = rms(t.x[0], t.gain)
+    return F.linear(normed, t.w), F.linear(normed, normed)

@@ -97,10 +97,27 @@ class LossTerm(NamedTuple):
     """One number for each row of scores, or their mean or sum. A label must be in the vocabulary, unless ignored."""
 
     name: str
-    """``cross_entropy`` (of class indices, with no weights), ``logsumexp``, ``picked`` or ``log_probability``."""
+    """``cross_entropy`` (of class indices, with no weights), ``picked``, ``log_probability`` or an `UNLABELLED`."""
     ignore_index: Number = -100
     reduction: str = "none"
     label_smoothing: Number = 0.0
+    factor: float = 1.0
+    """Of an `UNLABELLED` one."""
+
+
+UNLABELLED = ("logsumexp", "negentropy", "expectation")
+"""The last two are ``sum(p * log(p))`` and ``sum(p * scores)``."""
+
+
+@record
+class PerRow(NamedTuple):
+    """An operand of a head's scores that is the same along the vocabulary, such as a temperature."""
+
+    tensor: Held
+    shape: tuple[Any, ...]
+    """To which it broadcasts, with a one for the vocabulary. Empty if it has one element."""
+    selected: bool
+    """Whether those are only the rows that the loss reads."""
 
 
 def precise(tensor: Tensor) -> Tensor:

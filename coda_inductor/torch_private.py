@@ -182,6 +182,13 @@ def number_hint(value: Any) -> Any:
     return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat) else value
 
 
+def typical(size: Any) -> int:
+    """The same for a size, with a large number wherever it depends on data."""
+    if (hint := number_hint(size)) is not None:
+        return hint
+    return int(size.node.expr.xreplace(dict.fromkeys(size.node.expr.free_symbols, 2**12)))
+
+
 def real_tensors() -> AbstractContextManager[Any]:
     """A context in which tensors are real and nothing is traced, even while compiling."""
     from torch.utils._python_dispatch import _disable_current_modes
@@ -393,7 +400,7 @@ def call_directly(op: Any, function: Callable[..., Any]) -> None:
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write)
 
 
-def compiling_a_part() -> AbstractContextManager[Any]:
+def compiling_a_part(*, head: bool = False) -> AbstractContextManager[Any]:
     """Dynamo's settings for one call of a graph that many modules share, and that needs no cut for DDP's overlap."""
     config, once = torch._dynamo.config, getattr(logging.Logger, "warning_once", None)
     return config.patch(
@@ -401,6 +408,7 @@ def compiling_a_part() -> AbstractContextManager[Any]:
         ignore_logging_functions=config.ignore_logging_functions | ({once} if once else set()),
         recompile_limit=max(64, config.recompile_limit),
         optimize_ddp=False,
+        capture_dynamic_output_shape_ops=head or config.capture_dynamic_output_shape_ops,  # to pick the labelled rows
         skip_nnmodule_hook_guards=False,
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,
     )

@@ -53,16 +53,23 @@ def _whole(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
                 case "column_sum":
                     results.append(value.sum(0))
                 case "row_logsumexp":
-                    results.append(value.logsumexp(1))
+                    results.append(logsumexp(value, 1))
     return results
 
 
-def value_of(formula: Formula | None, x: Tensor) -> Tensor:
-    """`formula` at `x`, in the dtype of `x`. None is the identity."""
+def logsumexp(x: Tensor, axis: int) -> Tensor:
+    """PyTorch's own asks whether `x` is empty, which it cannot tell where the number of rows depends on data."""
+    top = x.amax(axis, keepdim=True)
+    top = top.masked_fill(top.abs() == math.inf, 0.0)
+    return (x - top).exp().sum(axis).log() + top.squeeze(axis)
+
+
+def value_of(formula: Formula | None, x: Tensor, *others: Tensor) -> Tensor:
+    """`formula` at `x` and any `others`, in the dtype of `x`. None is the identity."""
     values: list[Tensor] = []
     for name, args, attrs in formula or ():
         if name == "argument":
-            values.append(x)
+            values.append((x, *others)[attrs[0]])
         elif name == "constant":
             values.append(x.new_full((), attrs[0], dtype=torch.promote_types(x.dtype, torch.float32)))
         else:

@@ -135,7 +135,7 @@ def _run_head(compiled: Callable[..., Any], head: nn.Module, args: tuple[Any, ..
         return _plain(head, args, kwargs)
     _running_heads.append(None)
     try:
-        with private.compiling_a_part():
+        with private.compiling_a_part(head=True):
             return compiled(head, args, kwargs)
     finally:
         _running_heads.pop()

@@ -106,7 +106,7 @@ def finish(program: Program, buffers: Sequence[Tensor]) -> list[Tensor]:
     sinks = [output.sink for part in program.parts for output in part.outputs]
     whole = "store" if program.shares == 1 else None
     return [
-        buffer if sink == whole else buffer.logsumexp(0) if sink == "row_logsumexp" else buffer.sum(0)
+        buffer if sink == whole else reference.logsumexp(buffer, 0) if sink == "row_logsumexp" else buffer.sum(0)
         for sink, buffer in zip(sinks, buffers, strict=True)
     ]
 

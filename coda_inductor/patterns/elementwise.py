@@ -5,7 +5,7 @@ Each is written so that its derived gradient is PyTorch's, at the kinks too.
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -119,8 +119,8 @@ _RULES: dict[str, Callable[..., Expr]] = {
 }
 
 
-def is_elementwise(survey: Survey, node: Node, known: Mapping[Node, Any]) -> bool:
-    """Whether `node` is a function that we can express, of constants and of `known` tensors of its own shape."""
+def is_elementwise(survey: Survey, node: Node, known: Mapping[Node, Any], broadcast: Container[Node] = ()) -> bool:
+    """Whether we can express `node` from constants, `known` tensors of its shape, and any that are `broadcast`."""
     spelled = survey[node]
     if spelled.name not in _RULES and not survey.is_identity(node):
         return False
@@ -132,7 +132,7 @@ def is_elementwise(survey: Survey, node: Node, known: Mapping[Node, Any]) -> boo
             fits = (dtype(value) == torch.bool) == (parameter == "condition")
             if not (fits and parameter in ("input", "other", "condition")):
                 return False
-            if value not in known or not same_shape(shape(value), shape(node)):
+            if value not in broadcast and (value not in known or not same_shape(shape(value), shape(node))):
                 return False
         elif not (value is None or isinstance(value, str) or is_number(value)):
             return False

@@ -11,9 +11,9 @@ from coda_inductor.findings import Refusal
 from coda_inductor.graph.barriers import Cover, at
 from coda_inductor.graph.nodes import example, source
 from coda_inductor.graph.survey import Survey
-from coda_inductor.graph.values import dtype, equal, guard_same_shape, is_number, is_tensor, scalar, shape
-from coda_inductor.operands import LossTerm
-from coda_inductor.patterns import codes
+from coda_inductor.graph.values import dtype, equal, guard_same_shape, is_number, is_tensor, same_shape, scalar, shape
+from coda_inductor.operands import LossTerm, PerRow
+from coda_inductor.patterns import codes, entropy
 from coda_inductor.patterns.elementwise import express, is_elementwise
 from coda_inductor.patterns.matches import Layer, Loss
 
@@ -54,17 +54,18 @@ def find_loss(survey: Survey, layer: Layer) -> Loss | None:
     def route(reading: Reading) -> list[Node]:
         return [] if reading.scores is logits else survey.cone(reading.scores, later)
 
-    def meaning(reading: Reading) -> tuple[Selection, Formula]:
-        return placings[reading.scores].selection, express(survey, [logits], route(reading))
+    def meaning(reading: Reading) -> tuple[Selection, Formula, list[Node]]:
+        others = list(_per_row(survey, route(reading), placings, placings[reading.scores].selection))
+        return placings[reading.scores].selection, express(survey, [logits, *others], route(reading)), others
 
-    selection, scores = meaning(main)
-    agreeing = [reading for reading in (main, *readings) if meaning(reading) == (selection, scores)]
+    selection, scores, others = meaning(main)
+    agreeing = [reading for reading in (main, *readings) if meaning(reading) == (selection, scores, others)]
     picking = next((reading for reading in agreeing if reading.labels), None)
     cover, terms = layer.cover | Cover.of(path[: split + 1]), {}
     for reading in agreeing[1:]:
         if picking is None or reading.labels is None or _labels(survey, reading) is _labels(survey, picking):
             terms[reading.output] = reading.term
-            own, inputs = (*route(reading), *reading.between), (reading.labels, *reading.term)
+            own, inputs = (*route(reading), *reading.between), (reading.labels, *reading.term, *others)
             cover |= Cover.of((*own, reading.output), inputs, _spared(survey, route(reading), reading.between))
     return Loss(
         layer,
@@ -76,7 +77,36 @@ def find_loss(survey: Survey, layer: Layer) -> Loss | None:
         dict(sorted(terms.items())),
         source(main.output),
         cover,
+        tuple(_per_row(survey, route(main), placings, selection).values()),
     )
+
+
+def _per_row(
+    survey: Survey, route: list[Node], placings: Mapping[Node, Placing], selection: Selection
+) -> dict[Node, PerRow]:
+    """The operands of `route` that do not come from the head."""
+    found: dict[Node, PerRow] = {}
+    for node in route:
+        classes, own, _ = placings[node]
+        for operand in (x for x in survey.operands(node) if x not in placings):
+            sizes = tuple(1 if axis == classes else size for axis, size in enumerate(shape(node)))
+            is_one = equal(example(operand).numel(), 1)
+            described = PerRow(operand, () if is_one else sizes, bool(own) and not is_one)
+            earlier = found.setdefault(operand, described)
+            alike = earlier.selected == described.selected and same_shape(earlier.shape, described.shape)
+            if not alike or (described.selected and own != selection):
+                raise Refusal(codes.LOSS_PATH, f"{at(node)} broadcasts an operand between two selections of the rows")
+    return found
+
+
+def _same_for_all_classes(survey: Survey, node: Node, placings: Mapping[Node, Placing], classes: int) -> list[Node]:
+    """Those operands of `node`, unless they are computed from the head, which is the first of `placings`."""
+    if survey[node].name not in ("mul", "div", "add", "sub"):
+        return []
+    head, axis = next(iter(placings)), classes - len(shape(node))
+    others = (x for x in survey.operands(node) if x not in placings and dtype(x).is_floating_point)
+    broadcast = (x for x in others if len(shape(x)) < -axis or equal(shape(x)[axis], 1))
+    return [x for x in broadcast if x < head or not survey.depends(x, head)]
 
 
 def _spared(survey: Survey, route: list[Node], between: tuple[Node, ...]) -> list[Node]:
@@ -114,7 +144,7 @@ def _follow(survey: Survey, head: Node) -> dict[Node, Placing]:
         if len(known) != 1 or call.name == "opaque":
             return False
         (placing,) = known
-        if is_elementwise(survey, node, placings):
+        if is_elementwise(survey, node, placings, _same_for_all_classes(survey, node, placings, placing.classes)):
             placings[node] = placing
         elif call.name == "permute":
             rows = [dim for dim in call["dims"] if dim != placing.classes]
@@ -149,6 +179,8 @@ def _logits_position(survey: Survey, path: list[Node], precision: torch.dtype, p
     best, open_reads = 0, set()
     for position, node in enumerate(path):
         open_reads.discard(node)
+        if position and any(operand not in placings for operand in survey.operands(node)):
+            break
         if not open_reads and dtype(node) == precision and placings[node] == placings[path[0]]:
             best = position
         open_reads.update(survey.readers[node])
@@ -164,6 +196,12 @@ def _logits_position(survey: Survey, path: list[Node], precision: torch.dtype, p
 
 
 def _readings(survey: Survey, scores: Node, placing: Placing) -> Iterator[Reading]:
+    def over_classes(node: Node) -> bool:
+        return _is_class_axis(survey[node]["dim"], scores, placing)
+
+    if any(survey[node].name in ("softmax", "log_softmax") for node in survey.readers[scores]):
+        for node, term, between in entropy.sums(survey, scores, over_classes):
+            yield Reading(node, term, scores, None, between)
     for node in survey.readers[scores]:
         call = survey[node]
         if call.args.get("input") is not scores:

@@ -17,7 +17,7 @@ from torch.fx import Node
 from coda_inductor.epilogue.program import Formula, Pairing, Role
 from coda_inductor.findings import Declined, Kind, Site, Source
 from coda_inductor.graph.barriers import Cover
-from coda_inductor.operands import Factor, Linear, LossTerm, Norm, Number
+from coda_inductor.operands import Factor, Linear, LossTerm, Norm, Number, PerRow
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +143,8 @@ class Loss(_OfOneLayer):
     """By their results, in graph order."""
     source: Source
     cover: Cover
+    per_row: tuple[PerRow, ...] = ()
+    """The further arguments of `scores_formula`."""
     kind: ClassVar[Kind] = "loss"
 
 

@@ -243,4 +243,4 @@ def test_a_nested_compile_region():
 def test_a_number_of_rows_that_depends_on_the_data():
     model = Function(lambda m, x: F.gelu(F.linear(x[x[:, 0] > 0], m.w)).sum(0), w=(8, 8))
     backend = check(model, torch.randn(8, 8, dtype=torch.float64, requires_grad=True))
-    assert backend.declined == [("activation", "unknown-size")]
+    assert (backend.fused, backend.declined) == ({"activation": 1}, [])

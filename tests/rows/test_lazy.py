@@ -156,6 +156,7 @@ LOSSES = {
     "capped": lambda z, y: F.cross_entropy((3 * torch.tanh(z / 3)).flatten(0, 1), y.flatten(), reduction="none"),
     "curved": lambda z, y: F.cross_entropy(F.softplus(z).flatten(0, 1), y.flatten(), reduction="sum"),
     "z-loss": lambda z, y: F.cross_entropy(z.flatten(0, 1), y.flatten()) + z.logsumexp(-1).square().mean(),
+    "entropy": lambda z, y: ((log_p := (z / (y[..., None] % 3 + 1.0)).log_softmax(-1)).exp() * log_p).sum(-1),
     "log-probabilities": lambda z, y: (z / 0.7).log_softmax(-1).gather(-1, y.clamp_min(0)[..., None]),
 }
 

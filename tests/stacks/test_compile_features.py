@@ -112,7 +112,7 @@ def test_unbacked_sizes(coda, tmp_path, source):
     compiled = coda(model, fullgraph=True)
     assert_close(results(marked), results(model), **CLOSE)
     (graph,) = json.loads((tmp_path / "report.json").read_text())["graphs"]
-    assert not graph["fused"] and "unknown-size" in {site["code"] for site in graph["declined"]}
+    assert {site["kind"] for site in graph["fused"]} == {"rmsnorm", "activation", "residual", "loss", "rows"}
 
 
 @pytest.mark.skipif(not hasattr(torch._dynamo, "override_cudagraphs"), reason="this PyTorch lacks it")

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from support import check, llama_counts, tiny_llama
+import torch.nn.functional as F
+from support import assert_same, check, fused_in, llama_counts, step, tiny_llama
+from torch import nn
 
 TEMPERATURE = 0.7
 
@@ -32,3 +34,21 @@ def test_they_fuse_as_the_loss(pick):
 def test_trls_loop_over_sequences_stays_right_and_the_layers_fuse():
     pick = pytest.importorskip("trl.trainer.utils").selective_log_softmax
     assert check(Policy(pick), torch.randint(96, (2, 9))).fused == llama_counts(1, loss=False)
+
+
+@pytest.mark.parametrize("logits", ["stored", "lazy"])
+def test_a_head_on_the_labelled_rows_with_a_temperature_and_an_entropy_bonus(logits, tmp_path):
+    model = nn.ParameterDict({"head": torch.randn(600, 16) / 4, "temperature": torch.tensor(0.7)})
+
+    def objective(h, labels):
+        labelled = labels != -100
+        log_p = (F.linear(h[labelled], model["head"]) / model["temperature"]).log_softmax(-1)
+        return log_p.gather(-1, labels[labelled][:, None]).sum() - 0.1 * (log_p.exp() * log_p).sum(-1).sum()
+
+    options = {"coda.dump": tmp_path, "coda.logits": logits}
+    compiled = torch.compile(objective, backend="coda", fullgraph=True, options=options)
+    for count in (13, 1, 0):
+        h, labels = torch.randn(2, 9, 16, requires_grad=True), torch.randint(600, (2, 9))
+        labels.view(-1)[count:] = -100
+        assert_same(*(step(model, h, labels, call=call) for call in (compiled, objective)), 2e-5)
+    assert fused_in(tmp_path) == [{"loss": 1}]

@@ -86,7 +86,13 @@ def test_adapters_with_dropout_on_plain_layers(setup):
 
 @pytest.mark.parametrize(
     ("prepared", "context", "size"),
-    [(False, nullcontext, 1), (False, AUTOCAST, 1), (True, AUTOCAST, 1), (True, nullcontext, 0.1), (True, nullcontext, 1)],
+    [
+        (False, nullcontext, 1),
+        (False, AUTOCAST, 1),
+        (True, AUTOCAST, 1),
+        (True, nullcontext, 0.1),
+        (True, nullcontext, 1),
+    ],
     ids=["plain", "autocast", "prepared-autocast", "prepared", "prepared-large"],
 )
 def test_qlora_in_bf16_is_as_exact_as_eager(prepared, context, size):

@@ -12,6 +12,7 @@ from coda_inductor.operands import Linear
 from coda_inductor.reparam.algebra import linears
 from coda_inductor.reparam.algebra import norm as norms
 from coda_inductor.reparam.algebra.backward import Backward, Slope
+from coda_inductor.reparam.algebra.branches import Shares
 from coda_inductor.reparam.algebra.linears import Linears
 from coda_inductor.reparam.runtime.differentiable import Gradients
 
@@ -43,16 +44,20 @@ class Chunked:
         self._d_weight = linear.weight.new_empty(linear.weight.shape) if trained and len(self.spans) > 1 else None
         self._pieces: dict[int, list[Tensor]] = defaultdict(list)
 
-    def through(self, span: slice, slope: Callable[[Linear], Slope]) -> list[Any]:
-        """Gives the tensors that are computed from this chunk's slope."""
+    def through(self, span: slice, slope: Callable[[Linear], tuple[Slope, Shares]]) -> list[Any]:
+        """Gives the tensors that are computed from this chunk's slope. The shares of other operands add up."""
         backward, gradients, piece = self.backward, self.backward.gradients, linears.chunk(self.linear, span)
         leaves = zip(tree.leaves(self.linear), tree.leaves(piece), strict=True)
         pairs = [(whole, part) for whole, part in leaves if gradients.wants(whole)]
         own = Gradients(part for _, part in pairs)
-        backward.through([[slope(piece)]], gradients=own)
+        dz, shares = slope(piece)
+        shares = [(operand, share) for operand, share in shares if gradients.wants(operand)]
+        (computed,) = backward.through([[dz]], [{i: share for i, (_, share) in enumerate(shares)}], own)
+        for i, (operand, _) in enumerate(shares):
+            gradients.add(operand, computed[i])
         if self._d_weight is not None and self._x is not None:
             backward.runner.sum_over_rows(backward.dzs[0], self._x, into=(self._d_weight, span.start))
-        else:
+        elif backward.dzs:
             Linears(backward.runner, self.linear).weight_gradients(backward.dzs, self._x, gradients)
         made = [self._d_weight]
         for whole, part in reversed(pairs):

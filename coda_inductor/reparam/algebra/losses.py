@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from coda_inductor.operands import LossTerm, is_constant
+from coda_inductor.operands import UNLABELLED, LossTerm, PerRow, is_constant, precise
 from coda_inductor.reparam.runtime.layout import Layout
 from coda_inductor.tree import record
 
@@ -18,13 +18,15 @@ class Statistics(NamedTuple):
     logsumexp: Any
     picked: Any
     total: Any
+    negentropy: Any
 
 
 def _value(term: LossTerm, rows: Statistics, labels: Any, vocabulary: int) -> Tensor:
     if term.name == "log_probability":
         return rows.picked - rows.logsumexp
     if term.name != "cross_entropy":
-        return getattr(rows, term.name)
+        value = rows.negentropy + rows.logsumexp if term.name == "expectation" else getattr(rows, term.name)
+        return value if term.factor == 1 else value * term.factor
     losses = rows.logsumexp - rows.picked
     if not is_constant(term.label_smoothing, 0):
         losses = losses + (rows.picked - rows.total / vocabulary) * term.label_smoothing
@@ -57,9 +59,19 @@ class LossTerms(NamedTuple):
     def need_total(self) -> bool:
         return any(not is_constant(term.label_smoothing, 0) for term in self.terms)
 
+    @property
+    def need_negentropy(self) -> bool:
+        return any(term.name in ("negentropy", "expectation") for term in self.terms)
+
+    def vector(self, operand: PerRow, shape: Sequence[int], device: torch.device) -> Tensor:
+        """A number for every row: one where the row is not selected."""
+        values = precise(operand.tensor if operand.shape else operand.tensor.reshape(()))  # which may be on the CPU
+        values = values * torch.ones(operand.shape or shape, dtype=values.dtype, device=device)
+        return self._in_all_rows(values, shape, 1) if operand.selected else values.reshape(-1)
+
     def spread(self, labels: Tensor, shape: Sequence[int]) -> Tensor:
         """A label for every row: zero where the row is not selected, or where every term ignores it."""
-        ignored = _ignored([term for term in self.terms if term.name != "logsumexp"], labels)
+        ignored = _ignored([term for term in self.terms if term.name not in UNLABELLED], labels)
         return self._in_all_rows(labels if ignored is None else torch.where(ignored, 0, labels), shape)
 
     def counted(self, labels: Tensor | None, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -68,10 +80,10 @@ class LossTerms(NamedTuple):
             return self._in_all_rows(~ignored, shape)
         return self._in_all_rows(self._select(torch.ones(shape, dtype=torch.bool, device=device)), shape)
 
-    def _in_all_rows(self, values: Tensor, shape: Sequence[int]) -> Tensor:
+    def _in_all_rows(self, values: Tensor, shape: Sequence[int], elsewhere: int = 0) -> Tensor:
         if not self.selection:
             return values.reshape(-1)
-        spread = values.new_zeros(shape)
+        spread = values.new_full(shape, elsewhere)
         selected = self._select(spread)
         selected.copy_(values.reshape(selected.shape))
         return spread.reshape(-1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from coda_inductor.operands import Held, Linear, precise, total
 from coda_inductor.reparam.algebra import linears
 from coda_inductor.reparam.algebra import norm as norms
 from coda_inductor.reparam.algebra.backward import Backward, Slope
+from coda_inductor.reparam.algebra.branches import Shares
 from coda_inductor.reparam.algebra.chunks import Chunked
 from coda_inductor.reparam.algebra.linears import Linears
 from coda_inductor.reparam.algebra.losses import LossTerms, Statistics
@@ -55,6 +56,8 @@ class LossHead(NamedTuple):
     """Once prepared, one for each row."""
     terms: LossTerms
     layout: Layout
+    per_row: tuple[Any, ...] = ()
+    """Each `PerRow` that the scores read, or once prepared its vector."""
     normed: Layout | None = None
     """Given if the norm's result has other readers."""
     detached: bool = False
@@ -70,6 +73,7 @@ class LossHead(NamedTuple):
             input=prepare.input(self.input, self.linear.dtype),
             linear=linears.prepared(self.linear, prepare),
             labels=None if self.labels is None else self.terms.spread(self.labels, shape),
+            per_row=tuple(self.terms.vector(operand, shape, self.input.x.device) for operand in self.per_row),
             live=self.terms.counted(self.labels, shape, self.input.x.device) if self.lazy else self.live,
         )
         if self.lazy and runner.target.skips:
@@ -106,9 +110,14 @@ class LossHead(NamedTuple):
         if self.labels is not None and stored is not None:
             # Inductor checks an index's range, but would count a negative one from the end.
             labels = torch.where(self.labels < 0, stored.shape[1], self.labels)
-            picked = value_of(self.scores_formula, precise(stored.gather(1, labels[:, None])[:, 0]))
-        statistics = Statistics(computed.get("logsumexp"), picked, computed.get("total"))
-        saved = (input.state if self.lazy else norms.statistics(input), stored, computed.get("z"), statistics.logsumexp)
+            picked = value_of(self.scores_formula, precise(stored.gather(1, labels[:, None])[:, 0]), *self.per_row)
+        negentropy = None
+        if self.terms.need_negentropy:  # It needs the whole log-sum-exp, and so a launch of its own.
+            log_p = (scores if stored is None else self._scores(tile(stored))) - row(computed["logsumexp"])
+            negentropy = runner.launch({"sum": row_sum(call("exp", log_p) * log_p)})[0]["sum"]
+        statistics = Statistics(computed.get("logsumexp"), picked, computed.get("total"), negentropy)
+        read = statistics._replace(picked=None, total=None)
+        saved = (input.state if self.lazy else norms.statistics(input), stored, computed.get("z"), read)
         n = self.normed and norms.normalised(input, self.normed.dtype)
         wanted = gradients.wants(input.x, input.norm)
         differentiable = (None if self.detached else stored, *statistics, n if wanted else None)
@@ -140,11 +149,10 @@ class LossHead(NamedTuple):
         return self._replace(detached=True, lazy=lazy), Recipe(self.input, self.linear, self.logits_formula, curved)
 
     def _with_rows(self, function: Callable[[Tensor], Tensor]) -> LossHead:
-        x, state, labels, live = tree.replace(
-            (self.input.x, self.input.state, self.labels, self.live), Tensor, function
-        )
+        x, state = tree.replace((self.input.x, self.input.state), Tensor, function)
+        own = {name: tree.replace(getattr(self, name), Tensor, function) for name in ("labels", "live", "per_row")}
         linear = linears.with_rows(self.linear, function)
-        return self._replace(input=self.input._replace(x=x, state=state), linear=linear, labels=labels, live=live)
+        return self._replace(input=self.input._replace(x=x, state=state), linear=linear, **own)
 
     def _logits(self, runner: Runner, input: Input, linear: Linear) -> tuple[Expr, Expr]:
         """The layer's result, and the logits before they are rounded."""
@@ -159,36 +167,42 @@ class LossHead(NamedTuple):
         """The logits' formula, if its backward needs only the logits."""
         return as_scaling(self.logits_formula, self.linear.dtype) if self.logits_formula else None
 
-    def _scores(self, logits: Expr) -> Expr:
-        return apply(self.scores_formula, [logits]) if self.scores_formula else logits
+    def _scores(self, logits: Expr, loads: Sequence[Expr] = ()) -> Expr:
+        return (
+            apply(self.scores_formula, [logits, *(loads or map(row, self.per_row))]) if self.scores_formula else logits
+        )
 
     def _slope(
         self, backward: Backward, span: slice, saved: Any, d_logits: Tensor | None, d: Statistics, piece: Linear
-    ) -> Slope:
-        _, stored, stored_z, logsumexp = saved
+    ) -> tuple[Slope, Shares]:
+        _, stored, stored_z, statistics = saved
         if self.lazy:
             z, logits = (x.round(piece.dtype) for x in self._logits(backward.runner, backward.input, piece))
         else:
             logits = tile(stored[:, span])
             z = logits if stored_z is None else tile(stored_z[:, span])
-        scores = self._scores(logits)
-        shares = []
-        if d.logsumexp is not None:
-            shares.append(call("exp", scores - row(logsumexp)) * row(d.logsumexp))
+        loads = [row(vector) for vector in self.per_row]
+        scores, shares = self._scores(logits, loads), []
+        if d.logsumexp is not None or d.negentropy is not None:
+            log_p = scores - row(statistics.logsumexp)
+            factors = [] if d.logsumexp is None else [row(d.logsumexp)]
+            factors += [] if d.negentropy is None else [(log_p - row(statistics.negentropy)) * row(d.negentropy)]
+            shares.append(call("exp", log_p) * total(factors))
         else:  # some operand must give the launch its width
             shares.append(call("where", call("lt", logits, logits), logits, 0.0))
         if d.picked is not None and self.labels is not None:
             shares.append(call("where", self._is_label(span.start), row(d.picked), 0.0))
         if d.total is not None:
             shares.append(row(d.total))
-        (dy,) = derive(scores, total(shares), [logits])
+        dy, *d_loads = derive(scores, total(shares), [logits, *loads])
         if d_logits is not None:
             dy = _where_read(d, dy) + tile(d_logits[:, span])
         if self.logits_formula and not self._scaling:
             (dz,) = derive(apply(self.logits_formula, [z]), dy, [z])
         else:
             dz = dy * (self._scaling or Scaling(1.0)).slope(logits)
-        return Slope(piece, _where_read(d, dz) if d_logits is None else dz, None)
+        own = [(vector, row_sum(_where_read(d, share))) for vector, share in zip(self.per_row, d_loads, strict=True)]
+        return Slope(piece, _where_read(d, dz) if d_logits is None else dz, None), own
 
 
 def _where_read(d: Statistics, slope: Expr) -> Expr:

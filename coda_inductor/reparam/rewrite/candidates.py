@@ -11,7 +11,7 @@ from coda_inductor import torch_private as private
 from coda_inductor import tree
 from coda_inductor.findings import Refusal, Site
 from coda_inductor.graph.barriers import Cover
-from coda_inductor.graph.codes import SECOND_READER, SIZE
+from coda_inductor.graph.codes import SECOND_READER
 from coda_inductor.graph.nodes import example, storages
 from coda_inductor.operands import Dropout, Norm
 from coda_inductor.patterns import matches
@@ -100,24 +100,20 @@ def _is_late(x: Node, results: Sequence[Iterable[Node]], branches: Sequence[Bran
     read = [output for own, branch in zip(results, branches, strict=True) if not branch.reads_z for output in own]
     if any(example(output).untyped_storage() in returned for output in read):
         return True
-    width = sum(_hint(example(output).shape[-1]) for own in results for output in own)
-    return all(isinstance(branch.step, Plain) for branch in branches) and width > _WIDE * _hint(example(x).shape[-1])
+    width = sum(private.typical(example(output).shape[-1]) for own in results for output in own)
+    return all(isinstance(branch.step, Plain) for branch in branches) and width > _WIDE * private.typical(
+        example(x).shape[-1]
+    )
 
 
 def layout(node: Node, axes: tuple[int, ...] | None = None, *, gaps: bool = False) -> Layout:
     """The layout of `node`'s value, which is a view's permutation by `axes`. A view with `gaps` must be copied."""
     value = example(node)
     natural = tuple(range(value.dim())) if axes is None else inverse(axes)
-    order = tuple(sorted(natural, key=lambda axis: -_hint(value.stride(axis))))
+    order = tuple(sorted(natural, key=lambda axis: -private.typical(value.stride(axis))))
     matters = [axis for axis in natural if not (isinstance(value.shape[axis], int) and value.shape[axis] == 1)]
-    same = not all(map(_hint, value.shape)) or [axis for axis in order if axis in matters] == matters
+    same = not all(map(private.typical, value.shape)) or [axis for axis in order if axis in matters] == matters
     return Layout(tuple(value.shape[axis] for axis in natural), value.dtype, axes, None if same and not gaps else order)
-
-
-def _hint(size: Any) -> int:
-    if (hint := private.number_hint(size)) is None:
-        raise Refusal(SIZE, f"the size {size} depends on a tensor's values")
-    return hint
 
 
 def _norm(match: matches.NormLayer | None) -> Norm | None:
@@ -170,4 +166,4 @@ def _rope(match: matches.Rope) -> tuple[Branch, dict[Node, Layout]]:
 def _head(input: Input, match: matches.Loss) -> LossHead:
     formulas = match.logits_formula, match.scores_formula
     reading = LossTerms(tuple(match.terms.values()), tuple(map(layout, match.terms)), match.selection)
-    return LossHead(input, match.layer.linear, *formulas, match.labels, reading, layout(match.logits))
+    return LossHead(input, match.layer.linear, *formulas, match.labels, reading, layout(match.logits), match.per_row)

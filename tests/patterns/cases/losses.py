@@ -277,7 +277,7 @@ def head_by_a_batched_einsum(t):
     return flat_loss(torch.einsum("btd,bvd->btv", t.x + F.linear(t.x, t.w), t.y), t.labels)
 
 
-@case(declined="loss:loss-path")
+@case("loss")
 def temperature_for_each_sequence(t):
     scores = head(t) / t.cos[:2, :1, None]
     return scores.gather(-1, t.labels[..., None]) - scores.logsumexp(-1, keepdim=True), scores.log_softmax(-1)
@@ -286,3 +286,60 @@ def temperature_for_each_sequence(t):
 @case(declined="loss:loss-without-head")
 def log_probabilities_of_each_sequence_from_outside(t):
     return tuple(t.x[i].log_softmax(-1).gather(-1, t.labels[i, :, None]) for i in range(2))
+
+
+def picked(scores, labels):
+    return scores.log_softmax(-1).gather(-1, labels[..., None])
+
+
+@case("loss")
+def a_temperature_in_a_tensor(t):
+    return picked(F.linear(t.x, t.vocabulary) / (t.cos[0, 0].abs() + 0.5), t.labels)
+
+
+@case("rmsnorm loss")
+def a_learned_temperature_for_each_sequence_of_shifted_rows(t):
+    logits = F.linear(rms(t.x, t.gain), t.vocabulary)
+    return picked(logits[:, :-1] * t.bias[:2].exp()[:, None, None], t.labels[:, 1:]), logits
+
+
+@case("loss")
+def only_the_temperature_is_learned(t):
+    scores = F.linear(t.x.detach(), t.cos) / t.y[..., :1].exp()
+    return F.cross_entropy(scores[:, 1:].transpose(1, 2), t.labels[:, 1:], label_smoothing=0.1)
+
+
+@case(declined="loss:loss-path")
+def a_temperature_for_each_class(t):
+    return picked(F.linear(t.x, t.w) * t.gain, t.labels)
+
+
+@case(declined="loss:loss-path")
+def a_temperature_from_the_logits(t):
+    logits = F.linear(t.x, t.w)
+    return picked(logits / logits.std(-1, keepdim=True), t.labels)
+
+
+@case("rmsnorm loss")
+def an_entropy_bonus(t):
+    log_p = (F.linear(rms(t.x, t.gain), t.vocabulary) / t.gain[0].exp()).log_softmax(-1)
+    return log_p.gather(-1, t.labels[..., None]).sum() - 0.1 * (log_p.exp() * log_p).sum(-1).mean()
+
+
+@case("loss")
+def an_entropy_from_two_softmaxes(t):
+    scores = F.linear(t.x, t.vocabulary)[:, :-1]
+    return (-scores.softmax(-1) * F.log_softmax(scores, dim=-1)).sum(-1, keepdim=True)
+
+
+@case("loss")
+def an_entropy_from_the_mean_score(t):
+    scores = F.linear(t.x, t.vocabulary).flatten(0, 1)
+    entropy = scores.logsumexp(-1) - torch.sum(scores.softmax(-1) * scores, dim=-1)
+    return F.cross_entropy(scores, t.labels.flatten(), ignore_index=3), entropy
+
+
+@case(declined="loss:loss-axis")
+def an_entropy_along_the_tokens(t):
+    scores = F.linear(t.x, t.w)
+    return (scores.softmax(1) * scores.log_softmax(1)).sum(1)

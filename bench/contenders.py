@@ -15,6 +15,7 @@ import torch
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+import coda_inductor
 from bench.workloads import Workload
 from coda_inductor.attention.kernels import choice, flash4
 from coda_inductor.findings import ATTENTION_KINDS, KINDS
@@ -40,6 +41,8 @@ class Contender:
     """FlashAttention-4 is used if it is installed."""
     padding: str = "exact"
     logits: str = "stored"
+    layerwise: bool = False
+    """Through `coda_inductor.compile`."""
 
     def unsuited(self, workload: Workload, device: torch.device) -> str | None:
         if self.unmasked and not workload.is_causal:
@@ -62,12 +65,12 @@ class Contender:
         if self.spelled:
             base.set_attn_implementation("eager")
         patches = _apply_liger(base) if self.liger else nullcontext if self.flash else _without_flash
-        if self.backend:
-            options: dict[str, Any] | None = None
-            if self.backend == "coda":
-                options = {"coda.kernels": self.kernels, "coda.disable": ",".join(self.disabled)}
-                options |= {"coda.padding": self.padding, "coda.logits": self.logits}
-                options |= {"coda.dump": str(dump)} if dump else {}
+        own: dict[str, Any] = {"kernels": self.kernels, "disable": self.disabled, "dump": dump}
+        own |= {"padding": self.padding, "logits": self.logits}
+        if self.layerwise:
+            model = coda_inductor.compile(model, **own)
+        elif self.backend:
+            options = {f"coda.{name}": value for name, value in own.items()} if self.backend == "coda" else None
             model = torch.compile(model, backend=self.backend, dynamic=False, options=options)
 
         def step() -> torch.Tensor:
@@ -84,7 +87,8 @@ class Contender:
         providers = sorted({site["provider"] for graph in graphs for site in graph["fused"] if "provider" in site})
         kernels = {site["kernel"] for graph in graphs for site in graph["fused"]} - {"torch"}
         problems = [f"{kind} is disabled but fused" for kind in self.disabled if fused[kind]]
-        for kind, count in _expected(workload, self.spelled or workload.attention == "eager").items():
+        spelled = self.spelled or workload.attention == "eager"
+        for kind, count in _expected(workload, spelled, self.layerwise).items():
             if not {kind, "mask" * (kind == "attention")} & set(self.disabled) and fused[kind] < count:
                 problems.append(f"{fused[kind]} {kind} fused, not {count}")
         problems += [f"declined [{code}]" for kind, code in declined if kind == "rows"]
@@ -115,15 +119,19 @@ def _without_flash() -> AbstractContextManager[Any]:
     return mock.patch.object(flash4, "runs_on", lambda device: False)
 
 
-def _expected(workload: Workload, spelled: bool) -> dict[str, int]:
+def _expected(workload: Workload, spelled: bool, layerwise: bool) -> dict[str, int]:
     """The fewest sites of each kind that must fuse."""
     config = workload.config()
-    layers = config.num_hidden_layers
+    layers = 1 if layerwise else config.num_hidden_layers
     counts = {"attention" if spelled else "mask": layers, "loss": int(workload.training)}
     counts |= {"rows": int(workload.training)}
     counts |= {"rope" if hasattr(config, "num_local_experts") else "gated": layers}
     if config.model_type == "llama":
-        counts |= {"rope": layers, "rmsnorm": 2 * layers + workload.training, "residual": 2 * layers}
+        counts |= {
+            "rope": layers,
+            "rmsnorm": 2 * layers + (workload.training and not layerwise),
+            "residual": 2 * layers,
+        }
     return counts
 
 
@@ -156,5 +164,6 @@ CONTENDERS = {
     "coda-skip": Contender("coda", padding="skip"),
     "coda-lazy": Contender("coda", logits="lazy"),
     "coda-skip-lazy": Contender("coda", padding="skip", logits="lazy"),
+    "coda-layers": Contender("coda", layerwise=True),
     "coda-triton": Contender("coda", kernels="triton"),
 }

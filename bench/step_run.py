@@ -75,7 +75,9 @@ def run(
                 seconds, outcome = bench.first_step(step)
                 row["first_step_s"] = seconds - (turns.waited - waited_before)
                 row["caches"] = _cache_state(Counter(counters["aot_autograd"]) - caches) if contender.backend else ""
-                if reference is not None:
+                if workload.qlora:
+                    row["skipped"] = "not compared, since each contender's dropout draws other numbers"
+                elif reference is not None:
                     found = agreement(outcome, reference[1], workload.compute_dtype(device))
                     row["agreement"] = asdict(found) | {"reference": reference[0]}
                     if not found.holds and not (workload.is_routed and _as_near_as_inductor(label, rows)):

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
+from bench.four_bit import quantise
+
 # The layers of SmolLM2-135M, Llama-3.2-1B, Llama-3-8B and Llama-3-70B: MLP width, head size, KV heads, and how many.
 _SWEPT = {576: (1536, 64, 3, 2), 2048: (8192, 64, 8, 2), 4096: (14336, 128, 8, 2), 8192: (28672, 128, 8, 1)}
 
@@ -118,7 +120,7 @@ MODELS: dict[str, dict[str, Any]] = {
     },
 }
 
-_LORA_RANK = 16
+_LORA_RANK, _QLORA_DROPOUT = 16, 0.05
 _DOCUMENTS_PER_ROW = 8
 _CHAT_SHARES, _PROMPT_SHARE = (1, 0.73, 0.54, 0.44, 0.34, 0.29, 0.22, 0.15), 0.4
 """The real tokens of each row, and those of them that have no label."""
@@ -138,6 +140,8 @@ class Workload:
     autocast: bool = False
     """The trained parameters are fp32, and the step runs under bf16 autocast."""
     lora: bool = False
+    qlora: bool = False
+    """With `lora`: the layers are in NF4, and the adapters in fp32 with dropout."""
     attention: Literal["sdpa", "eager"] = "sdpa"
     """Only ``eager`` has sinks and soft caps."""
 
@@ -152,7 +156,7 @@ class Workload:
         return "num_local_experts" in MODELS[self.model]
 
     def describe(self) -> str:
-        notes = [name for name in ("checkpointing", "autocast", "lora") if getattr(self, name)]
+        notes = [name for name in ("checkpointing", "autocast", "lora", "qlora") if getattr(self, name)]
         notes += [] if self.batch == "plain" else [f"{self.batch} batch"]
         size = f"{self.config().num_hidden_layers} layers, {self.rows} x {self.length} tokens"
         return ", ".join([self.model, size, "training" if self.training else "prefill", *notes])
@@ -172,8 +176,12 @@ class Workload:
         if self.lora:
             from peft import LoraConfig, get_peft_model
 
-            adapters = LoraConfig(r=_LORA_RANK, lora_alpha=_LORA_RANK, target_modules="all-linear")
-            model = get_peft_model(model, adapters, autocast_adapter_dtype=self.autocast)
+            dropout = _QLORA_DROPOUT * self.qlora
+            adapters = LoraConfig(
+                r=_LORA_RANK, lora_alpha=_LORA_RANK, lora_dropout=dropout, target_modules="all-linear"
+            )
+            model = quantise(model) if self.qlora else model
+            model = get_peft_model(model, adapters, autocast_adapter_dtype=self.autocast or self.qlora)
             # With the usual zeros for B, every A would have a zero gradient, and nothing to disagree about.
             for name, parameter in model.named_parameters():
                 if "lora_B" in name:
@@ -247,6 +255,8 @@ WORKLOADS = {
     "qwen3": Workload("Qwen3-1.7B", 4, 2048),
     "chat": replace(_1B, rows=8, length=2048, batch="chat"),
     "chat-short": replace(_1B, rows=64, length=256, batch="chat"),
+    "qlora": replace(_1B, rows=8, length=2048, lora=True, qlora=True),
+    "qlora-autocast": replace(_1B, rows=8, length=2048, lora=True, qlora=True, autocast=True),
     "long": replace(_1B, rows=1, length=32768, checkpointing=True),
     "gemma2": Workload("Gemma-2-2B", 2, 4096, attention="eager"),
     "oss-2l": Workload("gpt-oss-20b with a small vocabulary", 2, 4096, layers=2, attention="eager"),
@@ -256,4 +266,8 @@ SWEEP = {
     for width in _SWEPT
     for tokens in (16, 128, 512, 2048, 8192, 65536)
 }
-QUICK_WORKLOADS = {"tiny": _TINY, "tiny-padded": replace(_TINY, batch="padded")}
+QUICK_WORKLOADS = {
+    "tiny": _TINY,
+    "tiny-padded": replace(_TINY, batch="padded"),
+    "tiny-qlora": replace(_TINY, lora=True, qlora=True),
+}

@@ -114,7 +114,8 @@ def _arguments(product: Node) -> dict[str, Any]:
 
 
 def _is_only(body: GraphModule, names: set[str]) -> bool:
-    return all(describe(x) in names for x in body.graph.nodes if x.op.startswith("call"))
+    calls = (x for x in body.graph.nodes if x.op.startswith("call"))
+    return all(describe(x) in names or isinstance(example(x), int | torch.SymInt | torch.SymBool) for x in calls)
 
 
 def _is_linear_backward(body: GraphModule) -> bool:

@@ -28,7 +28,8 @@ def readers_of(survey: Survey, norm: NormLayer, layers: Layers) -> tuple[list[La
         raise outside_reader(value, stranger)
     if survey[stranger].name == "slice" and same_width(stranger, value):
         raise Refusal(codes.NORM_ROWS, f"{at(stranger)} takes some of the rows")
-    raise others.refusal(survey, stranger) or Refusal(codes.NORM_NO_LINEAR, f"its result goes to {at(stranger)}")
+    named = next(filter(None, (others.refusal(survey, node, depth=1) for _, node in strangers)), None)
+    raise named or Refusal(codes.NORM_NO_LINEAR, f"its result goes to {at(stranger)}")
 
 
 def join(survey: Survey, branches: Sequence[Branch], norm: NormLayer | None = None) -> Projection:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from support import Traced, assert_same, batch, dumping, error, fused_in, llama_counts, step, tiny_llama
 from torch import nn
 
+from bench.four_bit import quantise
 from coda_inductor.graph.four_bit import DEQUANTISE
 
 bitsandbytes, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
@@ -19,16 +20,9 @@ SIZES = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 192, "h
 AUTOCAST = functools.partial(torch.autocast, "cpu", torch.bfloat16)
 
 
-def in_4_bits(model, compute=None, kind="nf4", double=True):
-    """As transformers loads it."""
-    for path, linear in list(model.model.named_modules()):
-        if isinstance(linear, nn.Linear):
-            sizes = linear.in_features, linear.out_features, linear.bias is not None
-            layer = bitsandbytes.nn.Linear4bit(*sizes, compute or model.dtype, double, kind).to(model.dtype)
-            layer.load_state_dict(linear.state_dict())
-            layer.support_avx512bf16_for_cpu = False
-            model.model.set_submodule(path, layer.to(model.device))
-    model.is_loaded_in_4bit = True
+def in_4_bits(model, **settings):
+    for layer in quantise(model, **settings).modules():
+        layer.support_avx512bf16_for_cpu = False  # or it repacks its weight at the first call without a gradient
     return model
 
 
@@ -52,7 +46,9 @@ def seeded(model, inputs, call=None, context=nullcontext):
 def test_4_bit_layers_fuse_and_no_unpacked_weight_is_saved(kind, double):
     model, backend = in_4_bits(tiny_llama(**SIZES, attention_bias=True), kind=kind, double=double), Traced()
     inputs = batch(model)
-    assert_same(seeded(model, inputs, torch.compile(model, backend=backend)), seeded(model, inputs), 2e-5)
+    assert_same(
+        seeded(model, inputs, torch.compile(model, backend=backend, dynamic=double)), seeded(model, inputs), 2e-5
+    )
     assert (backend.fused, backend.declined) == (llama_counts(1), [])
     graphs = backend.forwards[0].graph, backend.backwards[0].graph
     assert [len(graph.find_nodes(op="call_function", target=DEQUANTISE)) for graph in graphs] == [7, 7]

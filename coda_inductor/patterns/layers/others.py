@@ -15,10 +15,10 @@ _DEPTH = 10
 _VECTOR_NORMS = ("linalg_norm", "linalg_vector_norm", "norm")
 
 
-def refusal(survey: Survey, node: Node) -> Refusal | None:
+def refusal(survey: Survey, node: Node, depth: int = _DEPTH) -> Refusal | None:
     """If `node` is such a layer, or nearly its result."""
     near = [node]
-    for _ in range(_DEPTH):
+    for _ in range(depth):
         for each in near:
             if describe(each) in _VECTOR_NORMS and len(shape(each.all_input_nodes[0])) == 2:
                 return Refusal(codes.DORA, f"{at(each)} takes the norms of a weight, as DoRA does")

@@ -118,7 +118,7 @@ class Linears:
                 gradients.add(down, gradient)
         for d_low, adapter in self._indirect:
             if gradients.wants(adapter.down):
-                gradients.add(adapter.down, product(d_low, _dropped(x, adapter)))
+                gradients.add(adapter.down, product(d_low, _dropped(x, adapter, d_low)))
 
     def _terms(self, dzs: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         return [*((dz, layer.weight) for layer, dz in zip(self.layers, dzs, strict=True)), *self._first]
@@ -192,8 +192,12 @@ def _is_direct(adapter: Adapter, norm: Norm | None) -> bool:
     )
 
 
-def _dropped(x: Tensor, adapter: Adapter) -> Tensor:
-    return x if adapter.dropout is None else x.where(adapter.dropout, 0.0)
+def _dropped(x: Tensor, adapter: Adapter, gradient: Tensor | None = None) -> Tensor:
+    """It waits for a `gradient`. The compiler would else compute it in the forward, and save it for each adapter."""
+    if adapter.dropout is None:
+        return x
+    zero = x.new_zeros(())
+    return x.where(adapter.dropout, zero if gradient is None else torch.ops.coda.after(zero, [gradient]))
 
 
 def begun(layers: Any, computed: Sequence[Tensor]) -> Any:

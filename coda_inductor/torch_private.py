@@ -3,9 +3,10 @@
 import functools
 import inspect
 import logging
+import multiprocessing
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -17,6 +18,15 @@ def cache_directory() -> str:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     return cache_dir()
+
+
+def in_a_worker(function: Callable[..., None], *arguments: Any) -> Future[None] | None:
+    """Calls it in one of Inductor's compiling processes, if there are any."""
+    from torch._inductor.async_compile import AsyncCompile, get_compile_threads
+
+    if get_compile_threads() <= 1 or multiprocessing.current_process().daemon:
+        return None
+    return AsyncCompile.process_pool().submit(function, *arguments)
 
 
 def current_raw_stream(device: int) -> int:
@@ -412,6 +422,10 @@ def compiling_a_part(*, head: bool = False) -> AbstractContextManager[Any]:
         skip_nnmodule_hook_guards=False,
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,
     )
+
+
+def tracing_through_checkpoints() -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 
 
 def never_compile_alone(function: Callable[..., Any]) -> None:

@@ -9,11 +9,13 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 import tvm_ffi
 
 from coda_inductor import files, fingerprint
+from coda_inductor import torch_private as private
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering.cute import library
 from coda_inductor.lowering.cute.tiling import Placement, Tiling
@@ -21,10 +23,12 @@ from coda_inductor.lowering.plan import Binary
 
 _ARCHITECTURE = "sm_90a"
 _ENTRY = "coda_launch"
+_PATIENCE_SECONDS = 60
 
 log = logging.getLogger(__name__)
 
 _loaded: dict[Placement, Callable[..., None]] = {}
+_started: dict[Placement, Future[None] | None] = {}
 _lock = threading.Lock()  # The DSL traces through global state, and autograd launches from a thread for each GPU.
 
 
@@ -36,8 +40,26 @@ def placement_of(program: Program, tiling: Tiling) -> Placement:
     return Placement(program._replace(operands=tuple(operands), parts=tuple(parts), shares=1), tiling._replace(group=0))
 
 
+def start(placement: Placement) -> None:
+    """Has another process compile it, while this one goes on. If that fails, `load` compiles it and meets the error."""
+    if placement not in _started and placement not in _loaded and not files.read(path(placement)):
+        _started[placement] = private.in_a_worker(_build_for, private.cache_directory(), placement)
+
+
+def _build_for(directory: str, placement: Placement) -> None:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = directory  # It may have moved since this process began.
+    if not files.read(path(placement)):
+        build(placement)
+
+
+def _wait_for(placement: Placement) -> None:
+    if job := _started.pop(placement, None):
+        wait([job], _PATIENCE_SECONDS)
+
+
 def load(placement: Placement) -> Callable[..., None]:
     with _lock:
+        _wait_for(placement)
         if placement not in _loaded:
             built = None if files.read(file := path(placement)) else build(placement)[0]
             if built is None or files.read(file):  # The function in the file has no Python around it.
@@ -48,6 +70,7 @@ def load(placement: Placement) -> Callable[..., None]:
 
 def ptx(placement: Placement) -> str:
     with _lock:
+        _wait_for(placement)
         return files.read(path(placement).with_suffix(".ptx")).decode() or build(placement)[1].ptx
 
 

@@ -31,6 +31,10 @@ def candidates(program: Program, rows: int, capability: int) -> list[Plan]:
     return list(tiles.values())[:_SEARCHED]
 
 
+def start_compiling(program: Program, plan: Plan) -> None:
+    cache.start(cache.placement_of(program, Tiling.of(plan)))
+
+
 def launcher(program: Program, plan: Plan) -> Launcher:
     tiling = Tiling.of(plan)
     compiled = cache.load(cache.placement_of(program, tiling))

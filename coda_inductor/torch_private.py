@@ -410,12 +410,21 @@ def call_directly(op: Any, function: Callable[..., Any]) -> None:
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write)
 
 
+class _AndWarningOnce(list[Any]):
+    """transformers gives loggers that method, and each call of it would break a graph.
+
+    It is not listed, because torch 2.11 writes the list as JSON, and logs an error for a function.
+    """
+
+    def __contains__(self, function: object) -> bool:
+        return function is getattr(logging.Logger, "warning_once", self) or super().__contains__(function)
+
+
 def compiling_a_part(*, head: bool = False) -> AbstractContextManager[Any]:
     """Dynamo's settings for one call of a graph that many modules share, and that needs no cut for DDP's overlap."""
-    config, once = torch._dynamo.config, getattr(logging.Logger, "warning_once", None)
+    config = torch._dynamo.config
     return config.patch(
-        # transformers gives loggers this method, and each call of it would break the graph.
-        ignore_logging_functions=config.ignore_logging_functions | ({once} if once else set()),
+        ignore_logging_functions=_AndWarningOnce(config.ignore_logging_functions),
         recompile_limit=max(64, config.recompile_limit),
         optimize_ddp=False,
         capture_dynamic_output_shape_ops=head or config.capture_dynamic_output_shape_ops,  # to pick the labelled rows

@@ -209,3 +209,19 @@ def test_layers_compiled_by_hand_with_a_cache_get_a_warning(coda, caplog):
     with caplog.at_level(logging.WARNING):
         model(**chat((9, 9)))
     assert sum("use_cache=False" in record.getMessage() for record in caplog.records) == 1
+
+
+def test_a_warning_of_transformers_breaks_no_graph_and_dynamo_logs_no_error(coda, caplog):
+    from transformers.utils.logging import get_logger
+
+    logger, dynamos = get_logger("transformers.block"), logging.getLogger("torch._dynamo.metrics_context")
+
+    class Warns(Block):
+        def forward(self, x):
+            logger.warning_once("a warning")
+            return super().forward(x)
+
+    dynamos.addHandler(caplog.handler)
+    coda(nn.Sequential(Warns(), Warns()), fullgraph=True)(torch.randn(3, 5, 16))
+    dynamos.removeHandler(caplog.handler)
+    assert len(coda.fused) == 1 and not [record for record in caplog.records if record.levelno >= logging.ERROR]

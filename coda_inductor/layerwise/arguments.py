@@ -23,10 +23,15 @@ def tensors(values: Any) -> list[Tensor]:
 
 
 def with_tracked_input(layer: nn.Module, call: Call) -> Call:
-    """Behind a frozen embedding, the first layer's input alone takes no gradient. One that is dropped costs less."""
+    """Behind a frozen embedding, the first layer's input alone takes no gradient. One that is dropped costs less.
+
+    Under `no_grad` it alone may ask for one, through the hook that checkpointing puts on the embedding.
+    """
     stream = next((x for x in (*call[0], *call[1].values()) if isinstance(x, Tensor)), None)
-    if stream is None or stream.requires_grad or not stream.is_floating_point() or not torch.is_grad_enabled():
+    if stream is None or not stream.is_floating_point() or stream.requires_grad == torch.is_grad_enabled():
         return call
+    if stream.requires_grad:
+        return replaced(call, stream, stream.detach())
     trains = any(parameter.requires_grad for parameter in layer.parameters())
     return replaced(call, stream, _Tracked.apply(stream, torch.empty(0, requires_grad=True))) if trains else call
 

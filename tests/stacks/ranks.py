@@ -4,15 +4,19 @@ import copy
 import logging
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from support import Traced, assert_same, dumping, fused_in, llama_counts, tiny_llama
+from support import LAYER, Traced, assert_same, dumping, fused_in, llama_counts, tiny_llama
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+import coda_inductor
+from coda_inductor import torch_private
 from coda_inductor.debug.log import Log
 
 
@@ -52,6 +56,41 @@ def tensor_parallel(model, backend):
     return torch.compile(model, backend=backend, fullgraph=True)
 
 
+def by_layers(wrap, start, share, expected):
+    """With `coda_inductor.compile` and checkpointing. Gives what fused, and the order of the backward's events."""
+    model, events = copy.deepcopy(start).train(), []
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for layer in model.model.layers:
+        layer.register_full_backward_pre_hook(lambda *_: events.append("layer"))
+    no_code = mock.patch.object(
+        torch_private, "compile_with_inductor", lambda graph, x, *_: Traced()._compile(graph, x)
+    )
+    with no_code, tempfile.TemporaryDirectory() as dump:
+        call = wrap(coda_inductor.compile(model, dump=dump), events)
+        for _ in range(2):  # DDP orders its buckets in the first step.
+            events.clear()
+            model.zero_grad()
+            assert_same(gradients(model, call, share), expected, 2e-5)
+        return [own for own in fused_in(next(Path(dump).rglob("report.json")).parent) if own], events
+
+
+def watched_ddp(model, events):
+    def reduce(group, bucket):
+        events.append("bucket")
+        return allreduce_hook(group, bucket)
+
+    wrapped = DistributedDataParallel(model, bucket_cap_mb=1)
+    wrapped.register_comm_hook(None, reduce)
+    return wrapped
+
+
+def sharded(model, events):
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
 def main():
     logging.basicConfig()
     dist.init_process_group("gloo")
@@ -74,6 +113,15 @@ def main():
         assert fused_in(next(Path(dump).rglob("report.json")).parent) == [llama_counts(1)]
     assert run(fsdp).fused == {"rmsnorm": 2, "residual": 2, "gated": 1, "rope": 1}
     assert run(tensor_parallel, ids).fused == {"rmsnorm": 2, "residual": 1, "rope": 1, "loss": 1}
+
+    start = tiny_llama(intermediate_size=8192, use_cache=True)
+    whole = copy.deepcopy(start)
+    expected = gradients(whole, whole, ids)
+    fused, events = by_layers(watched_ddp, start, share, expected)
+    assert fused == [LAYER, {"loss": 1}], fused
+    assert "layer" in events[events.index("bucket") :], events
+    fused, _ = by_layers(sharded, start, share, expected)
+    assert fused == [LAYER, {"loss": 1}], fused
     dist.destroy_process_group()
 
 

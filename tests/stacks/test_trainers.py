@@ -4,35 +4,12 @@ import copy
 
 import pytest
 import torch
+from stacks.trainers import SETTINGS, assert_same_updates, examples, tokenizer
 from support import Traced, dumping, error, fused_in, llama_counts, tiny_llama
 from torch.nn.utils import parameters_to_vector as to_vector
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 pytest.importorskip("accelerate")
-
-SETTINGS = {
-    "max_steps": 3,
-    "per_device_train_batch_size": 2,
-    "per_device_eval_batch_size": 2,
-    "gradient_accumulation_steps": 2,
-    "learning_rate": 1e-2,
-    "use_cpu": True,
-    "report_to": [],
-    "disable_tqdm": True,
-}
-
-
-def examples():
-    """Each has its own number of labels, so that micro-batches weigh differently."""
-    ids = torch.randint(96, (12, 16), generator=torch.Generator().manual_seed(0))
-    return [{"input_ids": row.tolist(), "labels": [-100] * i + row[i:].tolist()} for i, row in enumerate(ids)]
-
-
-def assert_same_updates(start, found, expected):
-    for (name, before), ours, theirs in zip(
-        start.named_parameters(), found.parameters(), expected.parameters(), strict=True
-    ):
-        assert error(ours - before, theirs - before) < 2e-3, name
 
 
 def test_the_trainer_trains_evaluates_saves_and_resumes(tmp_path):
@@ -61,15 +38,11 @@ def test_the_trainer_trains_evaluates_saves_and_resumes(tmp_path):
 @pytest.mark.parametrize("precision", [{}, {"bf16": False}], ids=["default", "fp32"])
 def test_the_sft_trainer(precision, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
 
     def trained(model, **settings):
-        words = Tokenizer(models.WordLevel({str(i): i for i in range(96)}, unk_token="0"))
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="2")
         data = datasets.Dataset.from_list([{"input_ids": example["input_ids"]} for example in examples()])
         arguments = trl.SFTConfig(tmp_path, save_strategy="no", **SETTINGS, **settings)
-        return trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer).train().training_loss
+        return trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer()).train().training_loss
 
     start, backend = tiny_llama(num_hidden_layers=1), Traced()
     exact, eager, compiled = (copy.deepcopy(start) for _ in range(3))

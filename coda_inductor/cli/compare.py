@@ -16,7 +16,7 @@ from torch import Tensor
 from coda_inductor import measure
 from coda_inductor.cli import settings, sites
 from coda_inductor.cli.problem import Problem, cause
-from coda_inductor.cli.workload import Request, Workload
+from coda_inductor.cli.workload import Request, Workload, without_dropout
 from coda_inductor.debug import dump, report
 from coda_inductor.lowering.choice import Target
 
@@ -33,17 +33,18 @@ def run(request: Request, steps: int, random_weights: bool, directory: Path | No
     """Whether coda agrees with eager."""
     on_gpu = torch.cuda.is_available()
     device = "cuda" if on_gpu else "cpu"
-    options = settings.checked(directory, Target.on(torch.device(device), "auto").capability)
+    options = settings.checked(directory, request.padding, Target.on(torch.device(device), "auto").capability)
     workload = Workload(request, on_gpu=on_gpu)
     if random_weights and workload.quantisation:
-        sites.console(stderr=True).print("Random weights are not quantised, so more fuses than in the checkpoint.")
+        sites.console(stderr=True).print("Random weights are not quantised, so more may fuse than in the checkpoint.")
     torch.manual_seed(0)
     # Dropout would differ between the contenders, so it is off even where there is a backward.
-    model = (workload.untrained(device) if random_weights else workload.pretrained(device)).eval()
+    model = without_dropout(workload.untrained(device) if random_weights else workload.pretrained(device))
     with tempfile.TemporaryDirectory() as scratch:
         directory = options.dump or Path(scratch)
         try:
-            results = _measure(workload, model, workload.tokens(device), steps, directory)
+            own = {"coda.dump": str(directory), "coda.padding": options.padding}
+            results = _measure(workload, model, workload.inputs(device), steps, own)
         except torch.OutOfMemoryError as error:
             raise Problem(f"out of memory at {workload}; lower --batch or --length") from error
         written = dump.into(directory).folder.path / "report.json"
@@ -61,10 +62,10 @@ def run(request: Request, steps: int, random_weights: bool, directory: Path | No
     return agrees
 
 
-def _measure(workload: Workload, model: Any, tokens: Tensor, rounds: int, directory: Path) -> dict[str, Result]:
+def _measure(workload: Workload, model: Any, inputs: dict[str, Any], rounds: int, options: Any) -> dict[str, Result]:
     def step_of(contender: Any) -> measure.Step:
         def step() -> Tensor:
-            value = workload.forward(contender, tokens)
+            value = workload.forward(contender, inputs)
             if workload.train:
                 value.backward()
             return value.detach()
@@ -74,7 +75,7 @@ def _measure(workload: Workload, model: Any, tokens: Tensor, rounds: int, direct
     steps = {
         "eager": step_of(model),
         "inductor": step_of(torch.compile(model)),
-        "coda": step_of(torch.compile(model, backend="coda", options={"coda.dump": str(directory)})),
+        "coda": step_of(torch.compile(model, backend="coda", options=options)),
     }
     bench, console = measure.Bench(model), sites.console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()

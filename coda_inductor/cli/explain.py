@@ -29,7 +29,7 @@ GPUS = {
 
 def run(request: Request, gpu: str | None, directory: Path | None, as_json: bool) -> None:
     capability = _capability(gpu)
-    options = settings.checked(directory, capability)
+    options = settings.checked(directory, request.padding, capability)
     workload = Workload(request, on_gpu=capability is not None)
     with sites.console(stderr=True).status("Tracing the model"):
         graphs = _trace(workload, options, Target(options.kernels, capability))
@@ -44,7 +44,9 @@ def run(request: Request, gpu: str | None, directory: Path | None, as_json: bool
     out.print(f"{workload}, for {target}", style="bold", soft_wrap=True)
     if workload.quantisation:
         method = quantised.method(workload.quantisation)
-        out.print(f"The checkpoint is quantised ({method}), and nothing fuses into a quantised layer.", soft_wrap=True)
+        fuses = quantised.fuses(workload.quantisation)
+        effect = "its layers fuse as plain ones do" if fuses else "nothing fuses into such a layer"
+        out.print(f"The checkpoint is quantised ({method}), and {effect}.", soft_wrap=True)
     sites.show(graphs)
     before, after, saved = total
     if before:
@@ -90,12 +92,10 @@ def _trace(workload: Workload, options: Options, target: Target) -> list[report.
         return lambda *_: tuple(map(_stand_in, results))
 
     model = workload.untrained("meta").train(workload.train)
-    if workload.quantisation:
-        quantised.imitate(model, workload.quantisation)
     try:
         with private.without_data():
             _move_to_cpu(model)
-            workload.forward(torch.compile(model, backend=backend, dynamic=False), workload.tokens("cpu"))
+            workload.forward(torch.compile(model, backend=backend, dynamic=False), workload.inputs("cpu"))
     except Exception as error:
         if failures:  # a fault of this package deserves its traceback
             raise

@@ -1,6 +1,7 @@
 """The commands and their options. PyTorch is imported only once a command runs, so ``--help`` is quick."""
 
 from enum import Enum
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import typer
 from coda_inductor.cli.problem import Problem
 
 app = typer.Typer(
-    help='Shows what torch.compile(backend="coda") does to a Hugging Face causal language model.',
+    help='Shows what torch.compile(backend="coda") does to a Hugging Face language model.',
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -20,9 +21,24 @@ class Dtype(str, Enum):
     bfloat16 = "bfloat16"
     float16 = "float16"
     float32 = "float32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+    fp32 = "fp32"
+
+    @property
+    def in_torch(self) -> str:
+        return {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(self.value, self.value)
 
 
-Model = Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, or a local folder.", show_default=False)]
+class Padding(str, Enum):
+    exact = "exact"
+    skip = "skip"
+
+
+Model = Annotated[
+    str,
+    typer.Argument(help="A model or an adapter: its name on the Hugging Face Hub, or its folder.", show_default=False),
+]
 Batch = Annotated[int, typer.Option(min=1, help="Sequences in a batch.")]
 Length = Annotated[
     int | None,
@@ -35,8 +51,28 @@ DtypeOption = Annotated[
     Dtype | None,
     typer.Option(case_sensitive=False, help="The model's dtype.", show_default="bfloat16 on a GPU, float32 on the CPU"),
 ]
+Lora = Annotated[int | None, typer.Option(min=1, metavar="RANK", help="Train adapters on all linear layers.")]
+PaddingOption = Annotated[
+    Padding | None, typer.Option(case_sensitive=False, help="Pad the batch, and use this value of coda.padding.")
+]
+Checkpointing = Annotated[bool, typer.Option("--checkpointing", help="Turn gradient checkpointing on.")]
 Dump = Annotated[Path | None, typer.Option(metavar="DIR", help="Write the graphs, the kernels and a page about them.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"coda-inductor {metadata.version('coda-inductor')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -46,6 +82,9 @@ def explain(
     length: Length = None,
     train: Train = True,
     dtype: DtypeOption = None,
+    lora: Lora = None,
+    padding: PaddingOption = None,
+    checkpointing: Checkpointing = False,
     gpu: Annotated[
         str | None,
         typer.Option(help="The target: a name such as a100, sm_89, or cpu.", show_default="this GPU, or else h100"),
@@ -57,7 +96,10 @@ def explain(
     from coda_inductor.cli import explain as command
     from coda_inductor.cli.workload import Request
 
-    command.run(Request(model, batch, length, train, dtype and dtype.value), gpu, dump, as_json)
+    request = Request(
+        model, batch, length, train, dtype and dtype.in_torch, lora, padding and padding.value, checkpointing
+    )
+    command.run(request, gpu, dump, as_json)
 
 
 @app.command()
@@ -67,6 +109,9 @@ def compare(
     length: Length = None,
     train: Train = True,
     dtype: DtypeOption = None,
+    lora: Lora = None,
+    padding: PaddingOption = None,
+    checkpointing: Checkpointing = False,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps of each contender.")] = 5,
     random_weights: Annotated[bool, typer.Option("--random-weights", help="Read only config.json.")] = False,
     dump: Dump = None,
@@ -76,7 +121,9 @@ def compare(
     from coda_inductor.cli import compare as command
     from coda_inductor.cli.workload import Request
 
-    request = Request(model, batch, length, train, dtype and dtype.value)
+    request = Request(
+        model, batch, length, train, dtype and dtype.in_torch, lora, padding and padding.value, checkpointing
+    )
     if not command.run(request, steps, random_weights, dump, as_json):
         raise typer.Exit(1)
 

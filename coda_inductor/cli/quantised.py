@@ -22,14 +22,20 @@ def method(settings: Mapping[str, Any]) -> str:
     return str(settings.get("quant_method", "bitsandbytes"))
 
 
+def fuses(settings: Mapping[str, Any]) -> bool:
+    return method(settings) == "bitsandbytes" and bool(settings.get("load_in_4bit") or settings.get("_load_in_4bit"))
+
+
 def imitate(model: Any, settings: Mapping[str, Any]) -> None:
-    """Every linear layer but the head and those that `settings` spare becomes an op that no pattern knows."""
+    """Freezes every linear layer but the head and those that `settings` spare. Unless it `fuses`, it becomes opaque."""
     spared = [pattern for key in _SPARED for pattern in settings.get(key) or ()]
     for name, layer in model.named_modules():
         is_linear = isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D"
         if is_linear and layer is not model.get_output_embeddings() and not any(_names(x, name) for x in spared):
             weight = layer.weight.new_empty(getattr(layer, "nf", None) or layer.out_features, 1, dtype=torch.uint8)
-            layer.forward = functools.partial(quantised_layer, weight=weight)
+            layer.weight.requires_grad_(False)
+            if not fuses(settings):
+                layer.forward = functools.partial(quantised_layer, weight=weight)
 
 
 def _names(pattern: str, module: str) -> bool:

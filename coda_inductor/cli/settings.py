@@ -1,4 +1,4 @@
-"""The backend's options as a command sees them: the environment's, and ``--dump``."""
+"""The backend's options as a command sees them: the environment's, ``--dump`` and ``--padding``."""
 
 from pathlib import Path
 
@@ -9,10 +9,10 @@ from coda_inductor.lowering.choice import KernelUnavailable, Target, require
 from coda_inductor.options import Options, split
 
 
-def checked(directory: Path | None, capability: int | None) -> Options:
+def checked(directory: Path | None, padding: str | None, capability: int | None) -> Options:
     """Finds bad values and an unwritable directory now, rather than after a model has been loaded."""
     try:
-        options, _ = split({"coda.dump": directory} if directory else {})
+        options, _ = split({name: x for name, x in (("coda.dump", directory), ("coda.padding", padding)) if x})
         require(Target(options.kernels, capability))
         if options.dump:
             dump.into(options.dump)

@@ -1,94 +1,118 @@
-"""Loads a model, and says how to call it."""
+"""Sets a model up as it would be fine-tuned, and says how to call it."""
 
-import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from coda_inductor import torch_private as private
 from coda_inductor.cli import quantised
+from coda_inductor.cli.checkpoint import Checkpoint, library
 from coda_inductor.cli.problem import Problem, cause
+
+_SHORTEST_SHARE, _IGNORED = 0.25, -100
+_LORA_DROPOUT, _LORA_SIZE = 0.05, 0.02
 
 
 class Request(NamedTuple):
-    """The options that both commands share. None stands for a default that depends on the device."""
+    """The options that both commands share. None stands for a default that depends on the device, or for none."""
 
     model: str
     batch: int
     length: int | None
     train: bool
     dtype: str | None
+    lora: int | None
+    padding: str | None
+    checkpointing: bool
 
 
 class Workload:
     def __init__(self, request: Request, *, on_gpu: bool) -> None:
-        self.name, self.batch, self.train = request.model, request.batch, request.train
+        self.request, self.train = request, request.train
         self.dtype_name = request.dtype or ("bfloat16" if on_gpu else "float32")
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
-        self._transformers = _import_transformers()
-        self._config = self._read_config()
-        limit = getattr(self._config.get_text_config(), "max_position_embeddings", None)
-        self.quantisation = quantised.settings_of(self._config)
+        if request.checkpointing and not request.train:
+            raise Problem("--checkpointing does nothing under --inference")
+        self.checkpoint = Checkpoint(request.model)
+        self.name, self.quantisation = self.checkpoint.name, self.checkpoint.quantisation
+        if request.lora and self.checkpoint.adapter is not None:
+            raise Problem(f"{self.name} is an adapter already, so leave --lora out")
+        limit = getattr(self.checkpoint.config.get_text_config(), "max_position_embeddings", None)
         usual = 2048 if on_gpu else 128
         self.length = request.length or (min(usual, limit) if isinstance(limit, int) and limit > 1 else usual)
 
     def __str__(self) -> str:
-        mode = "training" if self.train else "inference"
-        return f"{self.name}: {mode} in {self.dtype_name}, {self.batch} x {self.length} tokens"
+        request, mode = self.request, "training" if self.train else "inference"
+        notes = {
+            "text only": self.checkpoint.sees_images,
+            "with its adapter": self.checkpoint.adapter,
+            f"LoRA of rank {request.lora}": request.lora,
+            f"padded ({request.padding})": request.padding,
+            "checkpointed": request.checkpointing,
+        }
+        plain = f"{self.name}: {mode} in {self.dtype_name}, {request.batch} x {self.length} tokens"
+        return ", ".join([plain, *(note for note, holds in notes.items() if holds)])
 
     def settings(self) -> dict[str, Any]:
-        sizes = {"batch": self.batch, "length": self.length}
-        return {"model": self.name, "train": self.train, "dtype": self.dtype_name, **sizes}
+        return self.request._asdict() | {"model": self.name, "dtype": self.dtype_name, "length": self.length}
 
-    def untrained(self, device: str) -> torch.nn.Module:
-        try:
-            with torch.device(device):
-                return self._transformers.AutoModelForCausalLM.from_config(self._config, dtype=self.dtype)
-        except Exception as error:  # a model's constructor raises anything for values that it did not expect
-            raise Problem(f"cannot build a model from the config.json of {self.name}: {cause(error)}") from error
+    def untrained(self, device: str) -> Any:
+        """On the meta device, its layers act as the checkpoint's quantised ones would."""
+        model = self.checkpoint.untrained(device, self.dtype)
+        if self.quantisation and device == "meta":
+            quantised.imitate(model, self.quantisation)
+        return self._set_up(model, self.checkpoint.adapter)
 
-    def pretrained(self, device: str) -> torch.nn.Module:
+    def pretrained(self, device: str) -> Any:
+        return self._set_up(self.checkpoint.pretrained(device, self.dtype), None)
+
+    def _set_up(self, model: Any, adapter: Any) -> Any:
+        if rank := self.request.lora:
+            peft = library("peft")
+            adapter = peft.LoraConfig(r=rank, lora_alpha=rank, lora_dropout=_LORA_DROPOUT, target_modules="all-linear")
         try:
-            model = self._transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=self.dtype)
-            return model.to(device)
+            model = model if adapter is None else _adapted(model, adapter)
+            if self.request.checkpointing:
+                model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+                model.disable_input_require_grads()  # Only the reentrant kind needs that hook, which breaks the graph.
         except Exception as error:
-            why = cause(error)
-            raise Problem(f"cannot load the weights of {self.name} (--random-weights needs none): {why}") from error
+            raise Problem(f"cannot set up {self}: {cause(error)}") from error
+        return model
 
-    def tokens(self, device: str) -> Tensor:
-        return torch.randint(self._config.get_text_config().vocab_size, (self.batch, self.length), device=device)
+    def inputs(self, device: str) -> dict[str, Any]:
+        """Padded sequences get shorter evenly, and the first is whole."""
+        vocabulary, size = self.checkpoint.config.get_text_config().vocab_size, (self.request.batch, self.length)
+        ids = torch.randint(vocabulary, size, device=device)
+        inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False} | ({"labels": ids} if self.train else {})
+        if self.request.padding:
+            lengths = (torch.linspace(1, _SHORTEST_SHARE, size[0], device=device) * self.length).clamp_min(2)
+            real = torch.arange(self.length, device=device) < lengths[:, None]
+            inputs |= {"attention_mask": real.long()} | ({"labels": ids.where(real, _IGNORED)} if self.train else {})
+        return inputs
 
-    def forward(self, model: Any, tokens: Tensor) -> Tensor:
-        """The loss in training, and otherwise the logits."""
-        with torch.set_grad_enabled(self.train):
-            if self.train:
-                return model(input_ids=tokens, labels=tokens, use_cache=False).loss
-            return model(input_ids=tokens, use_cache=False).logits
-
-    def _read_config(self) -> Any:
-        path = Path(self.name).expanduser()
-        local = os.path.exists(path)
-        if local:
-            self.name = str(path.parent if path.name == "config.json" else path)
-            if not Path(self.name, "config.json").is_file():
-                raise Problem(f"{self.name} is no folder with a config.json")
-        elif self.name.startswith((".", "~")) or path.is_absolute():
-            raise Problem(f"the folder {self.name} does not exist")
-        try:
-            config = self._transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-        except Exception as error:  # from JSON, validation, the network and the Hub, with no common type
-            what = "cannot read the config.json of" if local else "found no folder and no readable Hub model named"
-            raise Problem(f"{what} {self.name}: {cause(error)}") from error
-        if type(config) not in self._transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise Problem(f"{self.name} is a {config.model_type} model, which is no causal language model")
-        return config
+    def forward(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        """The loss in training, and otherwise the logits of the real positions."""
+        with torch.set_grad_enabled(self.train), private.tracing_through_checkpoints():
+            result = model(**inputs)
+        if self.train:
+            return result.loss
+        return result.logits * inputs["attention_mask"][..., None] if self.request.padding else result.logits
 
 
-def _import_transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise Problem(f"this command needs transformers (pip install transformers): {cause(error)}") from error
-    transformers.logging.set_verbosity_error()
-    return transformers
+def _adapted(model: Any, settings: Any) -> Any:
+    """With the usual zeros for B, no A would have a gradient to compare."""
+    model = library("peft").get_peft_model(model, settings)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=_LORA_SIZE)
+    return model
+
+
+def without_dropout(model: Any) -> Any:
+    """Two kinds of layer stay in training mode: only there is one checkpointed, and a 4-bit one not repacked."""
+    for module in model.eval().modules():
+        if getattr(module, "gradient_checkpointing", False) or hasattr(module, "quant_state"):
+            rates = (name for name, value in vars(module).items() if "drop" in name and isinstance(value, float))
+            vars(module).update(dict.fromkeys(rates, 0.0), training=True)
+    return model

@@ -95,7 +95,7 @@ def test_quantised_layers_are_not_promised_a_fusion(command, configured, spared,
     settings = {"quant_method": "fp8", "modules_to_not_convert": spared}
     result = explained(command, configured(num_hidden_layers=1, quantization_config=settings))
     assert (result["quantisation"], by_kind(result, "fused")) == ("fp8", fused)
-    assert by_kind(result, "declined")["rope"] == {"rope-path": 1}
+    assert by_kind(result, "declined")["rope"] == {"quantised-layer": 1}
 
 
 def test_a_gpu_without_kernels_is_not_called_slower(command, configured):

@@ -37,15 +37,11 @@ FAMILIES = {
     "glm": (ONE_LAYER, LLAMA, []),
     "granite": (ONE_LAYER | {"residual_multiplier": 0.3, "logits_scaling": 2.5}, LLAMA, []),
     "olmo2": (ONE_LAYER, LLAMA, []),
-    "gpt2": (
-        {"n_layer": 1},
-        {"layernorm": 2, "activation": 1, "residual": 2},
-        ["intermediate-returned", "loss-without-head"],
-    ),
+    "gpt2": ({"n_layer": 1}, {"layernorm": 3, "activation": 1, "residual": 2}, ["loss-without-head"]),
     "gpt_neox": (ONE_LAYER, PARALLEL | {"layernorm": 3, "rope": 1}, []),
     "gptj": ({"n_layer": 1}, PARALLEL | {"rope": 1}, []),
     "falcon": (ONE_LAYER, PARALLEL, ["rope-path"]),
-    "mixtral": (ONE_LAYER, {"rmsnorm": 2, "rope": 1, "residual": 1, "loss": 1}, ["gate-path", "second-reader"]),
+    "mixtral": (ONE_LAYER, {"rmsnorm": 3, "rope": 1, "residual": 1, "loss": 1}, ["gate-path"]),
 }
 
 

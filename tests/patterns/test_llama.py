@@ -45,11 +45,10 @@ def test_autocast():
     assert {residual.layer.dtype for residual in matches.residuals} == {torch.bfloat16}
 
 
-def test_hidden_states_keep_the_final_norm():
+def test_returned_hidden_states_cost_no_norm():
     model = llama()
     model(torch.tensor([[1]]), output_hidden_states=True)  # The first such call takes a lock, which breaks the graph.
-    counts = WHOLE | {"rmsnorm": 2 * LAYERS}
-    assert_matched(run(model, output_hidden_states=True), counts, ["rmsnorm:intermediate-returned"])
+    assert_matched(run(model, output_hidden_states=True), WHOLE, [])
 
 
 def test_prefill_of_the_last_logits():
@@ -72,8 +71,7 @@ def test_lora_on_every_layer(dropout):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", lora_dropout=dropout)
     matches = run(peft.get_peft_model(llama(), config).train())
-    kept = 2 * LAYERS if dropout else 0
-    assert_matched(matches, WHOLE | {"rmsnorm": WHOLE["rmsnorm"] - kept}, ["rmsnorm:second-reader"] * kept)
+    assert_matched(matches, WHOLE, [])
     linears = [linear for projection in matches.projections[:-1] for b in projection.branches for linear in b.layers]
     linears += [residual.layer for residual in matches.residuals]
     assert [layer.linear.adapters[0].scale for layer in linears] == [3.0] * 7 * LAYERS

@@ -142,11 +142,11 @@ def test_the_logits_are_what_the_user_sees():
 def test_a_decline_names_the_users_line_and_the_fact(t):
     def model(t):
         normed = F.layer_norm(t.x, (8,))
-        return F.linear(normed, t.w), normed.amax()
+        return F.linear(normed.flip(0), t.w), normed.amax()
 
     (declined,) = capture(model, t).declined
     assert (declined.source.path, declined.source.text) == (__file__, "normed = F.layer_norm(t.x, (8,))")
-    assert f"`amax` at test_matches.py:{declined.source.line + 1}" in declined.reason
+    assert f"`flip` at test_matches.py:{declined.source.line + 1}" in declined.reason
 
 
 def test_a_changing_multiplier_adds_no_guard(t):

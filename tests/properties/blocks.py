@@ -48,6 +48,7 @@ LOSSES = [
     "{0}.log_softmax(dim=-1).gather(-1, {1}.unsqueeze(-1))",
     "torch.gather({0}, 2, {1}[..., None]).squeeze(-1) - torch.logsumexp({0}, -1)",
     "F.cross_entropy({0}.view(-1, 8), {1}.view(-1)) + {0}.logsumexp(-1).square().mean() * 0.1",
+    "{0}.log_softmax(-1).gather(-1, {1}[..., None])[..., 0] - ({0}.softmax(-1) * {0}.log_softmax(-1)).sum(-1)",
 ]
 
 
@@ -107,7 +108,7 @@ class _Writer(ast.NodeTransformer):
         self.block.lines.append(f"{name} = {ast.unparse(node)}")
         return ast.Name(name)
 
-    def norm(self, x, kind, width=8, shifted=True):
+    def norm(self, x, kind, width=8):
         gain, bias, eps = self.tensor("weight", width), self.tensor("weight", width), self.number(0.01)
         if self.pick([True, False, False]):
             shift = f", {self.pick([None, bias])}" if kind == "layernorm" else ""
@@ -117,13 +118,12 @@ class _Writer(ast.NodeTransformer):
         variance = self.let(f"{self.pick(squares).format(centred, width)} + {eps}")
         unit = self.let(self.pick(SCALINGS).format(centred, variance))
         scaled = self.pick([f"{gain} * {unit}", f"{unit} * (1.0 + {gain})", unit])
-        return self.let(self.pick([scaled, scaled] + [f"{scaled} + {bias}"] * shifted))
+        return self.let(self.pick([scaled, scaled, f"{scaled} + {bias}"]))
 
-    def normed(self, x, adapted=False):
-        """Only an RMSNorm with no shift fuses before an adapter."""
-        kind = self.pick(["rmsnorm", "rmsnorm", None if adapted else "layernorm", None])
+    def normed(self, x):
+        kind = self.pick(["rmsnorm", "rmsnorm", "layernorm", None])
         self.block.kinds.update([kind] if kind else [])
-        return self.norm(x, kind, shifted=not adapted) if kind else x
+        return self.norm(x, kind) if kind else x
 
     def linear(self, x, width=8, depth=8, adapter=False):
         form = self.pick(["linear", "transposed", "matmul", "addmm"])
@@ -139,13 +139,16 @@ class _Writer(ast.NodeTransformer):
         y = self.let(spellings[form])
         if adapter:
             down, up = self.tensor("weight", 2, depth), self.tensor("weight", width, 2)
-            y = self.let(f"{y} + F.linear(F.linear({x}, {down}), {up}) * {self.number(0.5)}")
+            kept, bias = self.pick([x, f"F.dropout({x}, 0.25)"]), self.pick([None, None, self.tensor("weight", width)])
+            y = self.let(f"{y} + F.linear(F.linear({kept}, {down}), {up}, {bias}) * {self.number(0.5)}")
         return y
 
     def layers(self, h, count, width, head=False):
         """Separate layers or the pieces of one, behind a norm. A head's adapter would leave that to Inductor."""
         form, adapted = self.pick(["separate", "separate", "chunk", "slices"]), self.pick([False, False, True])
-        x = h if head and adapted else self.normed(h, adapted)
+        x = h if head and adapted else self.normed(h)
+        if x != h and self.pick([False, False, False, True]):  # The norm has another reader.
+            self.block.results.append(self.let(self.pick([x, f"{x}.cumsum(-1)"])))
         if count == 1 or form == "separate":
             return [self.linear(x, width, adapter=adapted and self.pick([True, False])) for _ in range(count)]
         whole = self.linear(x, count * width, adapter=adapted)
@@ -156,7 +159,7 @@ class _Writer(ast.NodeTransformer):
 
     def residual(self, h, x, depth=8):
         self.block.kinds["residual"] += 1
-        y = self.linear(x, 8, depth)
+        y = self.linear(x, 8, depth, adapter=self.pick([False, False, False, True]))
         y = self.normed(y) if self.pick([False, False, True]) else y
         return self.let(self.pick(SUMS).format(h, y, self.number(0.3)))
 
@@ -219,7 +222,8 @@ class _Writer(ast.NodeTransformer):
         (z,) = self.layers(h, 1, 8, head=True)
         logits = self.let(self.pick(["{0}", "{0} * {1}", "torch.tanh({0} / 2.0) * 2.0"]).format(z, self.number(0.7)))
         self.block.results += self.pick([[logits], []])
-        scores = self.let(self.pick([logits, logits, f"{logits} / 0.8"]))
+        temperature = self.tensor("weight", *self.pick([(), ("rows", 1, 1), ("rows", "length", 1)]))
+        scores = self.let(self.pick([logits, logits, f"{logits} / 0.8", f"{logits} / {temperature}.exp()"]))
         self.block.kinds["loss"] += 1
         options = self.tensor("labels", "rows", "length"), self.pick(["mean", "sum", "none"]), self.number(0.1)
         return self.let(self.pick(LOSSES).format(scores, *options))

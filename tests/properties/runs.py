@@ -82,6 +82,7 @@ def run(block, caller, backend=None):
     seen = {}
     for call in range(1 + caller.dynamic):
         inputs, random = arguments(block, caller, call), torch.Generator().manual_seed(1)
+        torch.manual_seed(call)
         results = list(function(*inputs.values()))
         if caller.overwritten is not None:
             with torch.set_grad_enabled(caller.tracked):

@@ -23,7 +23,10 @@ def caller_of(block, pick):
 @hypothesis.given(picks())
 def test_a_block_as_written_fuses(pick):
     block, options = blocks.write(pick), {"padding": pick(["exact", "skip"]), "logits": pick(["stored", "lazy"])}
-    backend, caller = Traced(**options), caller_of(block, pick)._replace(padded=options["padding"] == "skip")
+    backend, caller = (
+        Traced(same_random=True, **options),
+        caller_of(block, pick)._replace(padded=options["padding"] == "skip"),
+    )
     if pick([False, True]):  # Whole blocks of rows are then dead.
         caller = caller._replace(rows=8, length=40, sparse=True)
     hypothesis.note(f"{block}\n{caller}\n{options}")
@@ -52,7 +55,7 @@ def test_a_changed_block_equals_eager(pick):
         hypothesis.reject()
     hypothesis.assume(runs.largest(expected) < 1e5)
 
-    backend = Traced()
+    backend = Traced(same_random=True)
     failure = failure_of(block, caller, backend, expected)
     if caller.overwritten is not None and "modified by an inplace operation" in str(failure):
         hypothesis.event("the backward refuses an overwritten result")

@@ -28,7 +28,7 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 
 @pytest.mark.parametrize(
     ("targets", "dropout", "norms"),
-    [(["q_proj", "v_proj"], 0.0, 3), (["k_proj", "up_proj", "lm_head"], 0.0, 2), ([*PROJECTIONS, "lm_head"], 0.1, 0)],
+    [(["q_proj", "v_proj"], 0.0, 3), (["k_proj", "up_proj", "lm_head"], 0.0, 2), ([*PROJECTIONS, "lm_head"], 0.1, 2)],
     ids=["qv", "one-of-each-group", "all"],
 )
 def test_lora(targets, dropout, norms):
@@ -41,7 +41,7 @@ def test_lora(targets, dropout, norms):
         torch.manual_seed(1)
         results.append(step(model, call=call, **arguments))
     assert_same(*results, 2e-5)
-    assert {"rmsnorm": 0} | backend.fused == llama_counts(1) | {"rmsnorm": norms}
+    assert backend.fused == llama_counts(1) | {"rmsnorm": norms}
 
 
 def test_lora_through_inductor(tmp_path):

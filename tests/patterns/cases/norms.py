@@ -229,7 +229,7 @@ def a_head_whose_normalised_rows_are_returned(t):
     return F.cross_entropy(F.linear(normed, t.vocabulary).flatten(0, 1), t.labels.flatten()), normed
 
 
-@case(declined="rmsnorm:second-reader")
+@case("rmsnorm")
 def a_norm_that_is_also_the_weight(t):
     normed = rms(t.x[0], t.gain)
     return F.linear(normed, t.w), F.linear(normed, normed)

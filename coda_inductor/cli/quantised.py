@@ -1,7 +1,7 @@
 """Stands in for the layers that a checkpoint's ``quantization_config`` replaces, which need weights and a library."""
 
-import functools
 import re
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,7 +35,8 @@ def imitate(model: Any, settings: Mapping[str, Any]) -> None:
             weight = layer.weight.new_empty(getattr(layer, "nf", None) or layer.out_features, 1, dtype=torch.uint8)
             layer.weight.requires_grad_(False)
             if not fuses(settings):
-                layer.forward = functools.partial(quantised_layer, weight=weight)
+                layer.register_buffer("packed", weight)
+                layer.forward = types.MethodType(lambda self, x: quantised_layer(x, self.packed), layer)
 
 
 def _names(pattern: str, module: str) -> bool:

@@ -74,7 +74,8 @@ class Workload:
         try:
             model = model if adapter is None else _adapted(model, adapter)
             if self.request.checkpointing:
-                model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+                enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+                enable({"use_reentrant": False})
                 model.disable_input_require_grads()  # Only the reentrant kind needs that hook, which breaks the graph.
         except Exception as error:
             raise Problem(f"cannot set up {self}: {cause(error)}") from error

@@ -1,4 +1,4 @@
-"""Fine-tunes SmolLM2-135M on Python's language reference, through the Trainer, with ``backend="coda"``.
+"""Fine-tunes SmolLM2-135M on Python's language reference, through the Trainer, with `coda_inductor.compile`.
 
 It needs transformers and accelerate, and downloads the model (270 MB).
 """
@@ -10,6 +10,8 @@ from pydoc_data.topics import topics
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import coda_inductor
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
 
@@ -30,7 +32,7 @@ def positive(text):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=positive, default=30, help="optimizer steps")
-    parser.add_argument("--layers", type=positive, help="keep only the first layers, which compile sooner")
+    parser.add_argument("--layers", type=positive, help="keep only the first layers, which is quicker on a CPU")
     parser.add_argument("--eager", action="store_true", help="do not compile, to compare the losses")
     parser.add_argument("--save", metavar="DIR", help="where to write the trained model")
     options = parser.parse_args(arguments)
@@ -41,7 +43,7 @@ def main(arguments=None):
         del model.model.layers[options.layers :]
         model.config.num_hidden_layers = len(model.model.layers)
     if not options.eager:
-        model.compile(backend="coda")  # the only line that coda needs
+        coda_inductor.compile(model)  # the only line that coda needs
 
     with tempfile.TemporaryDirectory() as scratch:
         settings = TrainingArguments(

@@ -1,16 +1,12 @@
-import json
 import re
 import runpy
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
-from support import llama_counts
-
-from coda_inductor.findings import EPILOGUE_KINDS
+from support import LAYER, fused_in
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -27,7 +23,7 @@ def test_the_example_fuses_and_both_runs_learn_alike(tmp_path):
 
 
 def test_the_fine_tune_fuses_and_follows_eager(tmp_path, monkeypatch):
-    """On the real weights, but only the first layer's: Inductor takes minutes over all thirty on a CPU."""
+    """On the real weights, but only the first layer's: a CPU is slow over all thirty."""
     pytest.importorskip("accelerate")
     hub = pytest.importorskip("huggingface_hub")
     example = runpy.run_path(str(EXAMPLES / "finetune_smollm.py"))
@@ -44,5 +40,4 @@ def test_the_fine_tune_fuses_and_follows_eager(tmp_path, monkeypatch):
     eager = run("--eager")
     assert len(eager) == 6
     assert run() == pytest.approx(eager, rel=2e-2 if torch.cuda.is_available() else 1e-4)
-    (graph,) = json.loads((tmp_path / "report.json").read_text())["graphs"]
-    assert Counter(site["kind"] for site in graph["fused"] if site["kind"] in EPILOGUE_KINDS) == llama_counts(1)
+    assert [own for own in fused_in(tmp_path) if own] == [LAYER, {"loss": 1}]

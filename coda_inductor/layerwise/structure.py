@@ -27,6 +27,7 @@ class Parts(NamedTuple):
     head: nn.Module | None
     """The module whose forward calls the `bodies`, and then applies matrices of its own."""
     bodies: list[nn.Module]
+    """All between the head and a stack, since the head may pass over some."""
 
 
 def parts(model: nn.Module) -> Parts:
@@ -39,7 +40,7 @@ def parts(model: nn.Module) -> Parts:
     norms = [child for loop in loops for child in _called(loop) if _is_norm(child)]
     for caller in (caller for stack in stacks for caller in stack.callers if caller not in loops):
         if any(child not in around and child not in layers and _has_matrix(child) for child in _called(caller)):
-            return Parts(stacks, norms, caller, [child for child in _called(caller) if child in around])
+            return Parts(stacks, norms, caller, [x for x in caller.modules() if x in around and x is not caller])
     return Parts(stacks, norms, None, [])
 
 

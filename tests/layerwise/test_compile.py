@@ -149,11 +149,11 @@ def test_hooks_that_are_added_later_run(coda):
     torch.testing.assert_close(*(each(**inputs, output_hidden_states=True).hidden_states for each in models))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt2", "mixtral", "opt"])
 def test_model_types(coda, family):
     model = tiny_models.tiny_model(family).eval()
     assert_same_step(pair(coda, model), **chat((20, 7, 4), vocabulary=model.config.vocab_size))
-    assert coda.fused[0]["residual"] and HEAD in coda.fused
+    assert coda.fused[0]["residual"] in (1, 2) and HEAD in coda.fused
 
 
 class Block(nn.Module):

@@ -40,7 +40,7 @@ _CPU = (
     "On the CPU, coda runs its fusions as plain PyTorch operations with fp32 GEMMs. That is for checking, not for "
     "speed: the kernels need an NVIDIA GPU."
 )
-_FRAGMENTS = (RETURNED, codes.LOSS_NO_HEAD, codes.NORM_ROWS)
+_FRAGMENTS = (RETURNED, codes.LOSS_NO_HEAD, codes.LOSS_PATH, codes.NORM_ROWS)
 """What the rest of a model is declined for, where its layers are in a graph of their own."""
 
 

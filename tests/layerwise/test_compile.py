@@ -225,3 +225,15 @@ def test_a_warning_of_transformers_breaks_no_graph_and_dynamo_logs_no_error(coda
     coda(nn.Sequential(Warns(), Warns()), fullgraph=True)(torch.randn(3, 5, 16))
     dynamos.removeHandler(caplog.handler)
     assert len(coda.fused) == 1 and not [record for record in caplog.records if record.levelno >= logging.ERROR]
+
+
+def test_a_classifier_reads_its_last_real_token_and_gets_no_warning(coda, caplog):
+    from transformers import LlamaForSequenceClassification
+
+    model, inputs = LlamaForSequenceClassification(tiny_llama(pad_token_id=0).config), chat((20, 9, 3))
+    inputs |= {
+        "input_ids": inputs["input_ids"].clamp_min(1) * inputs["attention_mask"],
+        "labels": torch.tensor([0, 1, 1]),
+    }
+    assert_same_step(pair(coda, model, padding="skip"), **inputs)
+    assert coda.fused == [LAYER] and "fused nothing" not in caplog.text

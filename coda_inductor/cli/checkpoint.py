@@ -1,7 +1,8 @@
 """Finds a model by its name or folder, and builds or loads it."""
 
-import importlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,7 @@ class Checkpoint:
     """A causal language model, a vision-language one, or an adapter for either."""
 
     def __init__(self, name: str) -> None:
-        self._transformers = library("transformers")
-        self._transformers.logging.set_verbosity_error()
+        self._transformers = _import_transformers()
         self.name = self._base = _located(name)
         self.adapter = self._read_adapter()
         if self.adapter is not None:
@@ -49,7 +49,7 @@ class Checkpoint:
             model = model if placed else model.to(device)
             if self.adapter is None:
                 return model
-            return library("peft").PeftModel.from_pretrained(model, self.name, is_trainable=True)
+            return import_peft().PeftModel.from_pretrained(model, self.name, is_trainable=True)
         except Exception as error:
             why = cause(error)
             raise Problem(f"cannot load the weights of {self.name} (--random-weights needs none): {why}") from error
@@ -59,7 +59,7 @@ class Checkpoint:
             found = self._transformers.utils.find_adapter_config_file(self.name)
         except Exception:  # Reading config.json fails in the same way, and says why.
             return None
-        peft = found and library("peft")
+        peft = found and import_peft()
         try:
             return peft.PeftConfig.from_pretrained(self.name, inference_mode=False) if found else None
         except Exception as error:
@@ -97,8 +97,22 @@ def _located(name: str) -> str:
     return str(folder)
 
 
-def library(name: str) -> Any:
+def _import_transformers() -> Any:
+    with _needing("transformers"):
+        import transformers
+    transformers.logging.set_verbosity_error()
+    return transformers
+
+
+def import_peft() -> Any:
+    with _needing("peft"):
+        import peft
+    return peft
+
+
+@contextmanager
+def _needing(library: str) -> Iterator[None]:
     try:
-        return importlib.import_module(name)
+        yield
     except ImportError as error:
-        raise Problem(f"this command needs {name} (pip install {name}): {cause(error)}") from error
+        raise Problem(f"this command needs {library} (pip install {library}): {cause(error)}") from error

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from coda_inductor import torch_private as private
 from coda_inductor.cli import quantised
-from coda_inductor.cli.checkpoint import Checkpoint, library
+from coda_inductor.cli.checkpoint import Checkpoint, import_peft
 from coda_inductor.cli.problem import Problem, cause
 
 _SHORTEST_SHARE, _IGNORED = 0.25, -100
@@ -69,7 +69,7 @@ class Workload:
 
     def _set_up(self, model: Any, adapter: Any) -> Any:
         if rank := self.request.lora:
-            peft = library("peft")
+            peft = import_peft()
             adapter = peft.LoraConfig(r=rank, lora_alpha=rank, lora_dropout=_LORA_DROPOUT, target_modules="all-linear")
         try:
             model = model if adapter is None else _adapted(model, adapter)
@@ -103,7 +103,7 @@ class Workload:
 
 def _adapted(model: Any, settings: Any) -> Any:
     """With the usual zeros for B, no A would have a gradient to compare."""
-    model = library("peft").get_peft_model(model, settings)
+    model = import_peft().get_peft_model(model, settings)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=_LORA_SIZE)

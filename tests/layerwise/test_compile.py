@@ -151,7 +151,8 @@ def test_hooks_that_are_added_later_run(coda):
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral", "opt"])
 def test_model_types(coda, family):
-    model = tiny_models.tiny_model(family).eval()
+    settings = {"enable_bias": False} if family == "opt" else {}  # Its keys' bias has no gradient but rounding.
+    model = tiny_models.tiny_model(family, **settings).eval()
     assert_same_step(pair(coda, model), **chat((20, 7, 4), vocabulary=model.config.vocab_size))
     assert coda.fused[0]["residual"] in (1, 2) and HEAD in coda.fused
 

@@ -13,8 +13,8 @@ from coda_inductor.cache_key import cache_key
 from coda_inductor.debug import dump, snapshot
 from coda_inductor.debug.log import Log
 from coda_inductor.graph.four_bit import unpack_again
+from coda_inductor.lowering.choice import start_compiling
 from coda_inductor.lowering.peepholes import apply as peepholes
-from coda_inductor.lowering.run import start_compiling
 from coda_inductor.options import Options, split
 from coda_inductor.reparam.rewrite.checkpoints import save_block_outputs
 from coda_inductor.reparam.rewrite.saved import separate
@@ -64,7 +64,8 @@ class Backend:
             wrapped=not saved_alone,
             uniform=uniform,
         )
-        start_compiling(transformed.launches)
+        for program, plan, _ in transformed.launches:
+            start_compiling(program, plan)
         self._log.graph(module, ours, transformed)
         settings |= _settings_for(transformed, ours, settings, saved_alone)
         if transformed.fused and transformed.watch.trains and private.calls_nested_regions(module):

@@ -120,3 +120,9 @@ def give_up_cute(problem: str) -> None:
     if not _cute_problems:
         _cute_problems.append(problem)
         log.warning("coda uses its Triton kernels instead of CuTe DSL, because %s.", problem)
+
+
+def start_compiling(program: Program, plan: Plan | None) -> None:
+    """A CuTe kernel takes seconds, so those of a graph compile side by side, while Inductor works on the rest."""
+    if plan and plan.family == "cute":
+        importlib.import_module("coda_inductor.lowering.cute.family").start_compiling(program, plan)

@@ -1,6 +1,5 @@
 """Runs epilogue expressions. This is Python that tracing goes through; only ``coda::launch`` stays in the graph."""
 
-import importlib
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -46,13 +45,6 @@ def recording() -> Iterator[list[Launch]]:
         yield launches
     finally:
         _recorded.reset(token)
-
-
-def start_compiling(launches: Sequence[Launch]) -> None:
-    """A CuTe kernel takes seconds, so those of a graph compile side by side, while Inductor works on the rest."""
-    for program, plan, _ in launches:
-        if plan and plan.family == "cute":
-            importlib.import_module("coda_inductor.lowering.cute.family").start_compiling(program, plan)
 
 
 def run(target: Target, *parts: Sequence[Result], blocks: Tensor | None = None) -> list[list[Tensor]]:

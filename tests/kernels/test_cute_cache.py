@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch._inductor.async_compile
 
+from coda_inductor.lowering.choice import start_compiling
 from coda_inductor.lowering.cute.tiling import Tiling
-from coda_inductor.lowering.run import Launch, start_compiling
 from tests.kernels import cases
 
 kernel = pytest.importorskip("coda_inductor.lowering.cute.kernel")
@@ -87,7 +87,7 @@ def test_a_kernel_that_was_started_is_compiled_by_another_process(traces):
     program, _ = cases.Case("", lambda d: cases.plain(d, 64, 64), 64).build("meta")
     with torch._inductor.config.patch(compile_threads=2):
         try:
-            start_compiling([Launch(program, cache.Placement(program, TILING).plan(), None)])
+            start_compiling(program, cache.Placement(program, TILING).plan())
             assert callable(cache.load(cache.placement_of(program, TILING)))
         finally:
             torch._inductor.async_compile.shutdown_compile_workers()

@@ -31,6 +31,12 @@ _TINY = {
 }
 
 
+def sweep(values, *, quick):
+    """Parameters of which those that are not `quick` run only under ``-m long``."""
+    assert set(quick) <= set(values)
+    return [pytest.param(value, marks=() if value in quick else pytest.mark.long) for value in values]
+
+
 def unsettle(model):
     """Moves norm weights away from one and biases away from zero, where a dropped one would go unnoticed."""
     with torch.no_grad():

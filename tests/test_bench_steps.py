@@ -56,6 +56,7 @@ def test_a_failing_or_wrong_contender_is_reported_and_the_rest_are_timed(bench, 
     assert results["tiny"]["contenders"]["maskless"]["agreement"]["holds"]
 
 
+@pytest.mark.long
 def test_a_workload_in_its_own_process(bench):
     status, results = bench("-w", "tiny:eager", "--parallel")
     assert status == 0 and results["tiny"]["contenders"]["eager"]["median_ms"] > 0

@@ -22,6 +22,7 @@ def test_the_example_fuses_and_both_runs_learn_alike(tmp_path):
     assert ("as fast as Inductor" in result.stdout) == torch.cuda.is_available()
 
 
+@pytest.mark.long
 def test_the_fine_tune_fuses_and_follows_eager(tmp_path, monkeypatch):
     """On the real weights, but only the first layer's: a CPU is slow over all thirty."""
     pytest.importorskip("accelerate")

@@ -55,6 +55,7 @@ def assert_all_fused(backend):
         assert {kind: kinds.count(kind) for kind in kinds} == llama_counts(1) | {"mask": 1, "rows": 1}
 
 
+@pytest.mark.long
 def test_many_shapes_take_no_more_graphs_than_inductor():
     assert len(set(LENGTHS)) == 50
     model, backend = tiny_llama(num_hidden_layers=1), Traced()

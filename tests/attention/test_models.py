@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from support import Traced, step
+from support import Traced, step, sweep
 from transformers import AutoModelForSeq2SeqLM, T5Config
 
 from bench import families
@@ -46,7 +46,7 @@ def assert_agrees(model, arguments, expected):
     assert served.total() == fused["attention"] + fused["mask"]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sweep(MODELS, quick=["gemma2", "gpt_oss", "bloom"]))
 def test_spelled_out(name):
     options, expected = MODELS[name]
     model, arguments = tiny_model(name, **options), tiny_batch()

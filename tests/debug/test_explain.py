@@ -78,7 +78,7 @@ def test_the_table_gives_each_decline_its_line_its_fact_and_a_remedy(command, co
         ('{"model_type": "llama", "vocab_size": "128"}', "expected int"),
         ("[]", "cannot read the config.json"),
         ('{"model_type": "unheard-of"}', "unheard-of"),
-        ('{"model_type": "vit"}', "no causal language model"),
+        ('{"model_type": "vit"}', "no causal language or vision-language model"),
     ],
 )
 def test_a_missing_or_broken_config(command, tmp_path, name, text, words):

@@ -34,6 +34,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_processes_race_on_a_cold_cache_which_is_then_used_and_damaged(run, tmp_path):
     racers = run("--processes=3")
     assert [result["scale"] for result in racers] == [1, 1, 1] and COLD in racers

@@ -4,6 +4,7 @@ import cProfile
 import pstats
 from collections import Counter
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support import llama_counts
@@ -74,6 +75,7 @@ def calls(layers):
     return Counter({function: counts[1] for function, counts in pstats.Stats(profile).stats.items()})
 
 
+@pytest.mark.long
 def test_a_late_layer_costs_what_an_early_one_does():
     calls(4)  # imports, and fills caches
     small, middle, large = calls(8), calls(16), calls(128)

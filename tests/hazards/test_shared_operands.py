@@ -24,6 +24,17 @@ def test_a_weight_shared_out_in_three_ways():
     assert fused(function) == {"rmsnorm": 1, "gated": 1, "activation": 2}
 
 
+def test_a_norm_that_is_the_weight_too():
+    def function(m, x):
+        n = F.rms_norm(x.view(8, 8), (8,), m.gain, 1e-3)
+        return F.linear(n, m.w), F.linear(n, n)
+
+    backend = check(
+        Function(function, w=(8, 8), gain=(8,)), torch.randn(2, 4, 8, dtype=torch.float64, requires_grad=True)
+    )
+    assert (backend.fused, backend.declined) == ({}, [("rmsnorm", "second-reader")])
+
+
 def test_a_residual_that_is_the_weight_too():
     assert fused(lambda m, x: m.w + F.linear(x.view(8, 8), m.w)) == {"residual": 1}
 

@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+from support import sweep
 
 from tests.kernels import cases
 
@@ -13,6 +14,7 @@ from tests.kernels import binaries
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 BY_NAME = {case.name: case for case in cases.CASES + cases.FULL_SIZE}
+GEMMS = [case.name for case in cases.FULL_GEMMS]
 VARIANTS = [
     "plain-transposed-both",
     "residual-fp32-stream",
@@ -54,7 +56,7 @@ def assert_fits_and_does_not_spill(compiled, capability):
     assert [binaries.spills(loop) for loop in loops] == [[]] * len(loops)
 
 
-@pytest.mark.parametrize("name", [case.name for case in cases.FULL_GEMMS])
+@pytest.mark.parametrize("name", sweep(GEMMS, quick=[name for name in GEMMS if name.startswith("1B")]))
 @pytest.mark.parametrize("family", ["triton", "cute"])
 def test_hopper_kernel_fits_and_its_mainloop_does_not_spill(compile_case, family, name):
     compiled = compile_case(name, family, 90)
@@ -63,6 +65,7 @@ def test_hopper_kernel_fits_and_its_mainloop_does_not_spill(compile_case, family
     assert_fits_and_does_not_spill(compiled, 90)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "name"),
     [(family, name) for family in ("triton", "cute") for name in VARIANTS]

@@ -43,3 +43,10 @@ def coda(really, monkeypatch):
     """The same, but Inductor generates no code."""
     monkeypatch.setattr(torch_private, "compile_with_inductor", lambda graph, x, *_: Traced()._compile(graph, x))
     return really
+
+
+@pytest.fixture
+def quickly(really, monkeypatch):
+    """The same, but the rewritten graphs run as they are, for tests of what is compiled and not of how."""
+    monkeypatch.setattr(torch_private, "compile_with_inductor", lambda graph, *_: graph.forward)
+    return really

@@ -50,14 +50,14 @@ def cache_of(result):
     return next(value for value in result.values() if hasattr(value, "layers"))
 
 
-def test_fifty_steps_with_evaluation_compile_a_layer_four_times(coda):
-    model, eager = pair(coda, tiny_llama(use_cache=True))
+def test_fifty_steps_with_evaluation_compile_a_layer_four_times(quickly):
+    model, eager = pair(quickly, tiny_llama(use_cache=True))
     for i in range(50):
         lengths = [5 + i] * (2 + i % 3) if i % 7 == 3 else (5 + i, 3, 4, 2)[: 2 + i % 3]
         with torch.set_grad_enabled(i % 10 < 8):
             inputs = chat(lengths)
             assert_same_step([each.train(i % 10 < 8) for each in (model, eager)], **inputs)
-    assert coda.fused.count(LAYER) <= 4
+    assert quickly.fused.count(LAYER) <= 4
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -75,11 +75,11 @@ def test_checkpointing_and_adapters_need_no_setting(coda, syncs, reentrant):
     assert coda.fused.count(LAYER) <= 1 + reentrant  # whose first pass takes no gradient
 
 
-def test_the_first_layer_behind_a_frozen_embedding_needs_no_graph_of_its_own(coda):
+def test_the_first_layer_behind_a_frozen_embedding_needs_no_graph_of_its_own(quickly):
     model = tiny_llama()
     model.model.embed_tokens.requires_grad_(False)
-    assert_same_step(pair(coda, model), **chat((9, 9)))
-    assert coda.fused == [LAYER, HEAD]
+    assert_same_step(pair(quickly, model), **chat((9, 9)))
+    assert quickly.fused == [LAYER, HEAD]
 
 
 def test_skipped_padding_and_lazy_logits(coda, syncs):
@@ -93,23 +93,23 @@ def test_skipped_padding_and_lazy_logits(coda, syncs):
     assert (coda.declined, len(syncs)) == ([], 1)
 
 
-def test_layers_of_several_kinds_keep_their_padding(coda):
+def test_layers_of_several_kinds_keep_their_padding(quickly):
     model = tiny_models.tiny_model("lfm2", layer_types=["full_attention", "conv"])
     inputs = chat((20, 7, 4), left=True, vocabulary=model.config.vocab_size)
-    assert_same_step(pair(coda, model, padding="skip"), **inputs, use_cache=False)
-    assert "padding-fragment" in coda.declined
+    assert_same_step(pair(quickly, model, padding="skip"), **inputs, use_cache=False)
+    assert "padding-fragment" in quickly.declined
 
 
 @pytest.mark.parametrize("write", ["counted", "unseen"])
-def test_a_mask_that_changes_between_steps_is_classified_again(coda, write):
-    models, mask = pair(coda, tiny_llama()), torch.ones(2, 1, 9, 9, dtype=torch.bool).tril()
+def test_a_mask_that_changes_between_steps_is_classified_again(quickly, write):
+    models, mask = pair(quickly, tiny_llama()), torch.ones(2, 1, 9, 9, dtype=torch.bool).tril()
     for _ in range(2):
         assert_same_step(models, **chat((9, 9)) | {"attention_mask": mask})
         (mask if write == "counted" else mask.data)[1, :, :, 6:] = False
 
 
-def test_copies_run_on_their_own_weights_with_the_same_graphs(coda):
-    model, eager = pair(coda, tiny_llama())
+def test_copies_run_on_their_own_weights_with_the_same_graphs(quickly):
+    model, eager = pair(quickly, tiny_llama())
     inputs = chat((9, 5))
     step(model, **inputs)
     torch.save(model, file := io.BytesIO())
@@ -118,19 +118,19 @@ def test_copies_run_on_their_own_weights_with_the_same_graphs(coda):
         parameter.data.zero_()
     for each in copies:
         assert_same_step((each, eager), **inputs)
-    assert coda.fused == [LAYER, HEAD]
+    assert quickly.fused == [LAYER, HEAD]
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generate(coda, cache):
+def test_generate(quickly, cache):
     inputs = chat((7, 3), left=True)
     settings = {"attention_mask": inputs["attention_mask"], "max_new_tokens": 4, "cache_implementation": cache}
     found, expected = (
         each.eval().generate(inputs["input_ids"], **settings, output_logits=True, return_dict_in_generate=True).logits
-        for each in pair(coda, tiny_llama(use_cache=True))
+        for each in pair(quickly, tiny_llama(use_cache=True))
     )
     torch.testing.assert_close(found, expected)
-    assert cache == "static" or coda.fused == [LAYER]
+    assert cache == "static" or quickly.fused == [LAYER]
 
 
 def test_a_compilation_around_it_sees_the_plain_model(coda):
@@ -140,8 +140,8 @@ def test_a_compilation_around_it_sees_the_plain_model(coda):
     assert backend.fused["gated"] == 2
 
 
-def test_hooks_that_are_added_later_run(coda):
-    models, inputs = pair(coda, tiny_llama(num_hidden_layers=3)), chat((9, 5))
+def test_hooks_that_are_added_later_run(quickly):
+    models, inputs = pair(quickly, tiny_llama(num_hidden_layers=3)), chat((9, 5))
     assert_same_step(models, **inputs)
     for each in models:
         each.model.layers[1].mlp.register_forward_hook(lambda module, args, result: 2 * result)
@@ -150,11 +150,11 @@ def test_hooks_that_are_added_later_run(coda):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral", "opt"])
-def test_model_types(coda, family):
+def test_model_types(quickly, family):
     settings = {"enable_bias": False} if family == "opt" else {}  # Its keys' bias has no gradient but rounding.
     model = tiny_models.tiny_model(family, **settings).eval()
-    assert_same_step(pair(coda, model), **chat((20, 7, 4), vocabulary=model.config.vocab_size))
-    assert coda.fused[0]["residual"] in (1, 2) and HEAD in coda.fused
+    assert_same_step(pair(quickly, model), **chat((20, 7, 4), vocabulary=model.config.vocab_size))
+    assert quickly.fused[0]["residual"] in (1, 2) and HEAD in quickly.fused
 
 
 class Block(nn.Module):
@@ -228,7 +228,7 @@ def test_a_warning_of_transformers_breaks_no_graph_and_dynamo_logs_no_error(coda
     assert len(coda.fused) == 1 and not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
-def test_a_classifier_reads_its_last_real_token_and_gets_no_warning(coda, caplog):
+def test_a_classifier_reads_its_last_real_token_and_gets_no_warning(quickly, caplog):
     from transformers import LlamaForSequenceClassification
 
     model, inputs = LlamaForSequenceClassification(tiny_llama(pad_token_id=0).config), chat((20, 9, 3))
@@ -236,5 +236,5 @@ def test_a_classifier_reads_its_last_real_token_and_gets_no_warning(coda, caplog
         "input_ids": inputs["input_ids"].clamp_min(1) * inputs["attention_mask"],
         "labels": torch.tensor([0, 1, 1]),
     }
-    assert_same_step(pair(coda, model, padding="skip"), **inputs)
-    assert coda.fused == [LAYER] and "fused nothing" not in caplog.text
+    assert_same_step(pair(quickly, model, padding="skip"), **inputs)
+    assert quickly.fused == [LAYER] and "fused nothing" not in caplog.text

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 from stacks.trainers import SETTINGS, assert_same_updates, examples, texts, tokenizer
-from support import LAYER, error, tiny_llama
+from support import LAYER, error, sweep, tiny_llama
 from torch.nn.utils import parameters_to_vector as to_vector
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
@@ -54,17 +54,17 @@ def trained(make, model, folder, **settings):
     return model
 
 
-@pytest.mark.parametrize(("make", "padding"), [(sft, "skip"), (dpo, "skip"), (grpo, "skip")])
-def test_trl_in_fp32(coda, tmp_path, make, padding):
+@pytest.mark.parametrize("make", sweep([sft, dpo, grpo], quick=[sft, grpo]))
+def test_trl_in_fp32_with_skipped_padding(coda, tmp_path, make):
     start = tiny_llama(use_cache=True)
-    models = coda(copy.deepcopy(start), padding=padding), copy.deepcopy(start)
+    models = coda(copy.deepcopy(start), padding="skip"), copy.deepcopy(start)
     assert_same_updates(start, *(trained(make, model, tmp_path, bf16=False) for model in models))
     assert 1 <= coda.fused.count(LAYER) <= 4
     assert set(coda.declined) <= {"padding-unknown"}  # transformers drops the mask of a batch with no padding
     assert any(not graph["declined"] and graph["fused"] for graph in coda.graphs)
 
 
-@pytest.mark.parametrize("make", [sft, dpo])
+@pytest.mark.parametrize("make", sweep([sft, dpo], quick=[dpo]))
 def test_trl_with_its_default_autocast(coda, tmp_path, make):
     """Under GRPO a rounding would change the samples."""
     start = tiny_llama(use_cache=True)

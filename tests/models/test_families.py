@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from support import Traced, step
+from support import Traced, step, sweep
 
 from bench import families
 from bench.tiny_models import tiny_batch, tiny_model
@@ -45,7 +45,9 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", sweep(FAMILIES, quick=["qwen3", "gemma2", "phi3", "olmo2", "gpt2", "gpt_neox", "mixtral"])
+)
 def test_family(family):
     options, fused, declined = FAMILIES[family]
     outcome = families.compare(family, **options)
@@ -53,6 +55,7 @@ def test_family(family):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_neox"])
+@pytest.mark.long
 def test_family_through_inductor(family, tmp_path):
     options, fused, _ = FAMILIES[family]
     model = tiny_model(family, **options)

@@ -2,6 +2,7 @@
 
 import statistics
 
+import pytest
 import torch
 from reparam.test_accuracy import NEW
 from support import Traced, error_ratios, pretrained
@@ -11,6 +12,7 @@ LAYERS = 4
 """The outliers appear in the third."""
 
 
+@pytest.mark.long
 def test_gradients_are_as_exact_as_eagers():
     model, tokenizer = pretrained(NAME, torch.bfloat16, n_layer=LAYERS)
     # A row's first token has the outliers and most of the error, so one row would compare two single roundings.

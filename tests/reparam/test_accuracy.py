@@ -4,6 +4,7 @@ import copy
 import statistics
 from collections import defaultdict
 
+import pytest
 import torch
 from support import Accumulating, Rewritten, error, llama_counts, pretrained, step
 from torch.utils._python_dispatch import _disable_current_modes
@@ -45,6 +46,7 @@ def accumulating_steps(model, backend):
     return steps
 
 
+@pytest.mark.long
 def test_logits_with_a_large_offset_cost_no_parameter_its_accuracy():
     """pythia-70m's logits lie near 1,000. In its early layers eager's error exceeds the gradient, so one batch's ratio
     is a draw between 0.3 and 3 for any two roundings. The mean over several is steady."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from rows.chats import chat, counting, live, sites
-from support import Rewritten, Traced, assert_same, error, step, tiny_llama
+from support import Rewritten, Traced, assert_same, error, step, sweep, tiny_llama
 from torch import nn
 
 from bench import tiny_models
@@ -61,7 +61,9 @@ def test_the_forward_computes_and_saves_only_live_rows():
     assert saved["skip"] < 0.72 * saved["exact"]
 
 
-@pytest.mark.parametrize("setup", ["checkpointed", "lora", "dynamic", "spelled", "lazy", "by-layer"])
+@pytest.mark.parametrize(
+    "setup", sweep(["checkpointed", "lora", "dynamic", "spelled", "lazy", "by-layer"], quick=["checkpointed", "lora"])
+)
 def test_setups(setup):
     model, backend = tiny_llama(), Traced(padding="skip", logits="lazy" if setup == "lazy" else "stored")
     if setup == "lora":

@@ -64,6 +64,7 @@ def test_compiled_autograd(coda):
 
 
 @on_the_cpu
+@pytest.mark.long
 def test_the_cpp_wrapper(coda):
     before = launches()
     assert_close(results(coda(block.model, "triton", {"cpp_wrapper": True})), results(block.model), **CLOSE)
@@ -80,6 +81,7 @@ def test_nested_regions(coda):
     assert coda.fused() == FUSED
 
 
+@pytest.mark.long
 def test_the_mega_cache(coda):
     with fresh_cache():
         expected = results(coda(block.model))
@@ -191,6 +193,7 @@ def test_the_flop_counter_sees_a_compiled_backward(coda):
 
 
 @on_the_cpu
+@pytest.mark.long
 def test_a_memory_budget_is_kept(coda):
     kept = []
     for budget in (1.0, 0.5):

@@ -84,10 +84,10 @@ def test_adapters_with_dropout_on_plain_layers(setup):
     ("prepared", "context", "size"),
     [
         (False, nullcontext, 1),
-        (False, AUTOCAST, 1),
+        pytest.param(False, AUTOCAST, 1, marks=pytest.mark.long),
         (True, AUTOCAST, 1),
-        (True, nullcontext, 0.1),
-        (True, nullcontext, 1),
+        pytest.param(True, nullcontext, 0.1, marks=pytest.mark.long),
+        pytest.param(True, nullcontext, 1, marks=pytest.mark.long),
     ],
     ids=["plain", "autocast", "prepared-autocast", "prepared", "prepared-large"],
 )

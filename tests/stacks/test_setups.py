@@ -44,6 +44,7 @@ def test_lora(targets, dropout, norms):
     assert backend.fused == llama_counts(1) | {"rmsnorm": norms}
 
 
+@pytest.mark.long
 def test_lora_through_inductor(tmp_path):
     peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(r=4, target_modules=PROJECTIONS, init_lora_weights=False)

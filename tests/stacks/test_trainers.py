@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 pytest.importorskip("accelerate")
 
 
+@pytest.mark.long
 def test_the_trainer_trains_evaluates_saves_and_resumes(tmp_path):
     def trainer(model, folder):
         arguments = TrainingArguments(tmp_path / folder, save_steps=2, **SETTINGS)

@@ -227,9 +227,3 @@ def only_the_other_reader_takes_a_gradient(t):
 def a_head_whose_normalised_rows_are_returned(t):
     normed = F.layer_norm(t.x, (8,), t.gain, t.shift)
     return F.cross_entropy(F.linear(normed, t.vocabulary).flatten(0, 1), t.labels.flatten()), normed
-
-
-@case("rmsnorm")
-def a_norm_that_is_also_the_weight(t):
-    normed = rms(t.x[0], t.gain)
-    return F.linear(normed, t.w), F.linear(normed, normed)

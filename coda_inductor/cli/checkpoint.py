@@ -25,12 +25,15 @@ class Checkpoint:
             self._base = self._base_of(self.adapter)
         self.config = self._read_config()
         self.quantisation = quantised.settings_of(self.config)
-        self.sees_images = type(self.config) in self._transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        if not self.sees_images and type(self.config) not in self._transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        is_causal = type(self.config) in self._transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        has_vision = type(self.config) in self._transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if not (is_causal or has_vision):
             kind = self.config.model_type
             raise Problem(f"{self._base} is a {kind} model, which is no causal language or vision-language model")
+        # Some types have a class for text alone. An adapter's keys are those of the whole model.
+        self.sees_images = has_vision and (not is_causal or self.adapter is not None)
         self._auto = getattr(
-            self._transformers, "AutoModelFor" + ("ImageTextToText" if self.sees_images else "CausalLM")
+            self._transformers, "AutoModelForImageTextToText" if self.sees_images else "AutoModelForCausalLM"
         )
 
     def untrained(self, device: str, dtype: torch.dtype) -> Any:
@@ -59,9 +62,11 @@ class Checkpoint:
             found = self._transformers.utils.find_adapter_config_file(self.name)
         except Exception:  # Reading config.json fails in the same way, and says why.
             return None
-        peft = found and import_peft()
+        if not found:
+            return None
+        peft = import_peft()
         try:
-            return peft.PeftConfig.from_pretrained(self.name, inference_mode=False) if found else None
+            return peft.PeftConfig.from_pretrained(self.name, inference_mode=False)
         except Exception as error:
             raise Problem(f"cannot read the {_ADAPTER} of {self.name}: {cause(error)}") from error
 

@@ -9,6 +9,7 @@ from support import llama_counts
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, LlavaConfig
 
 from coda_inductor import torch_private
+from coda_inductor.cli.checkpoint import Checkpoint
 from coda_inductor.findings import EPILOGUE_KINDS
 
 peft = pytest.importorskip("peft")
@@ -79,3 +80,8 @@ def test_a_vision_language_model_runs_on_text(command, configured, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     LlavaConfig(text_config=text, vision_config=sizes).save_pretrained(tmp_path / "llava")
     assert fused(command, "explain", tmp_path / "llava") == llama_counts(1)
+
+
+def test_a_type_that_has_a_class_for_text_alone_gets_it(tmp_path):
+    AutoConfig.for_model("llama4").save_pretrained(tmp_path)
+    assert not Checkpoint(str(tmp_path)).sees_images

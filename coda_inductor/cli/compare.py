@@ -78,6 +78,14 @@ def _measure(workload: Workload, model: Any, inputs: dict[str, Any], rounds: int
         "coda": step_of(torch.compile(model, backend="coda", options=options)),
     }
     bench, console = measure.Bench(model), sites.console(stderr=True)
+
+    def first_step(name: str) -> tuple[float, measure.Outcome]:
+        """Logits are compared at the real positions alone."""
+        seconds, outcome = bench.first_step(steps[name])
+        if workload.request.padding and not workload.train:
+            outcome.value.mul_(inputs["attention_mask"][..., None])
+        return seconds, outcome
+
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=len(steps) + _WARMUP + rounds)
@@ -89,7 +97,7 @@ def _measure(workload: Workload, model: Any, inputs: dict[str, Any], rounds: int
 
         announce("Running eager")
         try:
-            seconds, expected = bench.first_step(steps["eager"])
+            seconds, expected = first_step("eager")
         except (IndexError, ValueError) as error:
             raise Problem(f"the model itself fails at {workload}: {cause(error)}") from error
         expected = expected.to("cpu")
@@ -97,7 +105,7 @@ def _measure(workload: Workload, model: Any, inputs: dict[str, Any], rounds: int
         for name in ("inductor", "coda"):
             progress.advance(task)
             announce(f"Compiling with {name}")
-            seconds, outcome = bench.first_step(steps[name])
+            seconds, outcome = first_step(name)
             first[name] = seconds, measure.agreement(outcome, expected, workload.dtype)
             del outcome
         progress.advance(task)

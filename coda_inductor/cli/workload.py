@@ -93,12 +93,10 @@ class Workload:
         return inputs
 
     def forward(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        """The loss in training, and otherwise the logits of the real positions."""
+        """The loss in training, and otherwise the logits."""
         with torch.set_grad_enabled(self.train), private.tracing_through_checkpoints():
             result = model(**inputs)
-        if self.train:
-            return result.loss
-        return result.logits * inputs["attention_mask"][..., None] if self.request.padding else result.logits
+        return result.loss if self.train else result.logits
 
 
 def _adapted(model: Any, settings: Any) -> Any:

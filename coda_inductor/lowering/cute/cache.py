@@ -42,8 +42,9 @@ def placement_of(program: Program, tiling: Tiling) -> Placement:
 
 def start(placement: Placement) -> None:
     """Has another process compile it, while this one goes on. If that fails, `load` compiles it and meets the error."""
-    if placement not in _started and placement not in _loaded and not files.read(path(placement)):
-        _started[placement] = private.in_a_worker(_build_for, private.cache_directory(), placement)
+    if placement not in _started and placement not in _loaded:
+        missing = not files.read(path(placement))
+        _started[placement] = private.in_a_worker(_build_for, private.cache_directory(), placement) if missing else None
 
 
 def _build_for(directory: str, placement: Placement) -> None:

@@ -1,7 +1,10 @@
+import functools
 import json
 
 import pytest
+import torch
 
+from coda_inductor import torch_private
 from coda_inductor.cli.main import main
 
 LLAMA = {
@@ -32,6 +35,13 @@ def configured(tmp_path):
         return folder
 
     return make
+
+
+@pytest.fixture
+def no_code(monkeypatch):
+    """The pass runs, but no C++ is built, which would take minutes."""
+    monkeypatch.setattr(torch_private, "compile_with_inductor", lambda module, *_: module.forward)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
 
 
 @pytest.fixture

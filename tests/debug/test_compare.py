@@ -1,21 +1,16 @@
-import functools
 import json
 
 import torch
 from support import llama_counts
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from coda_inductor import torch_private
 from coda_inductor.findings import EPILOGUE_KINDS
 
 SIZES = ("--batch", 2, "--length", 16, "--steps", 2, "--dtype", "float32")
 
 
-def test_a_saved_model_agrees_with_eager(command, configured, monkeypatch):
+def test_a_saved_model_agrees_with_eager(command, configured, no_code, monkeypatch):
     monkeypatch.setenv("CODA_KERNELS", "reference")
-    # The pass runs, but no C++ is built, which would take minutes.
-    monkeypatch.setattr(torch_private, "compile_with_inductor", lambda module, *_: module.forward)
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     folder = configured(num_hidden_layers=1)
     AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
     status, out, errors = command("compare", folder, *SIZES, "--json")

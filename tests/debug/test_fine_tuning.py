@@ -1,25 +1,17 @@
 """The command line on what people fine-tune: adapters, 4-bit checkpoints, padded batches, vision-language models."""
 
-import functools
 import json
 
 import pytest
-import torch
+from rows.chats import skipping
 from support import llama_counts
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, LlavaConfig
 
-from coda_inductor import torch_private
 from coda_inductor.cli.checkpoint import Checkpoint
 from coda_inductor.findings import EPILOGUE_KINDS
 
 peft = pytest.importorskip("peft")
 SMALL = ("--batch", 3, "--length", 24)
-
-
-@pytest.fixture
-def no_code(monkeypatch):
-    monkeypatch.setattr(torch_private, "compile_with_inductor", lambda module, *_: module.forward)
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
 
 
 def fused(command, *arguments):
@@ -53,7 +45,9 @@ def test_all_flags_on_a_4_bit_checkpoint(command, configured, tmp_path):
 @pytest.mark.parametrize("mode", ["--train", "--inference"])
 def test_compare_with_skipped_padding(command, configured, no_code, mode):
     flags = ("--lora", 4, "--padding", "skip", "--random-weights", "--steps", 1, mode)
-    assert fused(command, "compare", configured(num_hidden_layers=1), *flags)["gated"] == 1
+    with skipping() as skipped:
+        assert fused(command, "compare", configured(num_hidden_layers=1), *flags)["gated"] == 1
+    assert len(skipped) == 1
 
 
 def test_an_adapters_folder(command, configured, no_code, tmp_path):

@@ -7,8 +7,8 @@ import logging
 
 import pytest
 import torch
-from rows.chats import chat, live
-from support import LAYER, Rewritten, assert_same, step, tiny_llama
+from rows.chats import chat, live, skipping
+from support import LAYER, Rewritten, assert_same, step, sweep, tiny_llama
 from torch import nn
 
 import coda_inductor
@@ -57,7 +57,7 @@ def test_fifty_steps_with_evaluation_compile_a_layer_four_times(quickly):
         with torch.set_grad_enabled(i % 10 < 8):
             inputs = chat(lengths)
             assert_same_step([each.train(i % 10 < 8) for each in (model, eager)], **inputs)
-    assert quickly.fused.count(LAYER) <= 4
+    assert 1 <= quickly.fused.count(LAYER) <= 4
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -106,6 +106,7 @@ def test_a_mask_that_changes_between_steps_is_classified_again(quickly, write):
     for _ in range(2):
         assert_same_step(models, **chat((9, 9)) | {"attention_mask": mask})
         (mask if write == "counted" else mask.data)[1, :, :, 6:] = False
+    assert "mask" in {site["kind"] for graph in quickly.graphs for site in graph["fused"]}
 
 
 def test_copies_run_on_their_own_weights_with_the_same_graphs(quickly):
@@ -147,9 +148,10 @@ def test_hooks_that_are_added_later_run(quickly):
         each.model.layers[1].mlp.register_forward_hook(lambda module, args, result: 2 * result)
     assert_same_step(models, **inputs)
     torch.testing.assert_close(*(each(**inputs, output_hidden_states=True).hidden_states for each in models))
+    assert quickly.fused[0] == LAYER
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral", "opt"])
+@pytest.mark.parametrize("family", sweep(["gpt2", "gemma3_text", "mixtral", "opt"], quick=["gpt2", "mixtral", "opt"]))
 def test_model_types(quickly, family):
     settings = {"enable_bias": False} if family == "opt" else {}  # Its keys' bias has no gradient but rounding.
     model = tiny_models.tiny_model(family, **settings).eval()
@@ -236,5 +238,7 @@ def test_a_classifier_reads_its_last_real_token_and_gets_no_warning(quickly, cap
         "input_ids": inputs["input_ids"].clamp_min(1) * inputs["attention_mask"],
         "labels": torch.tensor([0, 1, 1]),
     }
-    assert_same_step(pair(quickly, model, padding="skip"), **inputs)
+    with skipping() as skipped:
+        assert_same_step(pair(quickly, model, padding="skip"), **inputs)
+    assert len(skipped) == 1
     assert quickly.fused == [LAYER] and "fused nothing" not in caplog.text

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+from rows.chats import skipping
 from stacks.trainers import SETTINGS, assert_same_updates, examples, texts, tokenizer
 from support import LAYER, error, sweep, tiny_llama
 from torch.nn.utils import parameters_to_vector as to_vector
@@ -58,7 +59,9 @@ def trained(make, model, folder, **settings):
 def test_trl_in_fp32_with_skipped_padding(coda, tmp_path, make):
     start = tiny_llama(use_cache=True)
     models = coda(copy.deepcopy(start), padding="skip"), copy.deepcopy(start)
-    assert_same_updates(start, *(trained(make, model, tmp_path, bf16=False) for model in models))
+    with skipping() as skipped:
+        assert_same_updates(start, *(trained(make, model, tmp_path, bf16=False) for model in models))
+    assert skipped
     assert 1 <= coda.fused.count(LAYER) <= 4
     assert set(coda.declined) <= {"padding-unknown"}  # transformers drops the mask of a batch with no padding
     assert any(not graph["declined"] and graph["fused"] for graph in coda.graphs)

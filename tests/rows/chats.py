@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from coda_inductor.epilogue import reference
+from coda_inductor.padding import rewrite as padding
 
 IGNORED = -100
 
@@ -42,6 +43,20 @@ def counting():
 
     with mock.patch.object(reference, "_whole", counted):
         yield work
+
+
+@contextmanager
+def skipping():
+    """The graphs whose forward skips its padding. The report shows them as it does those whose backward skips."""
+    graphs, rewrite = [], padding.rewrite
+
+    def noted(module, *args, **kwargs):
+        logits = rewrite(module, *args, **kwargs)
+        graphs.append(module)
+        return logits
+
+    with mock.patch.object(padding, "rewrite", noted):
+        yield graphs
 
 
 def sites(backend):

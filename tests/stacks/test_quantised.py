@@ -78,6 +78,8 @@ def test_adapters_with_dropout_on_plain_layers(setup):
     assert_same(found, seeded(model, inputs), 2e-5)
     assert (backend.fused, backend.declined) == (llama_counts(1), [])
     assert [record.region for record in backend.regions] == ["Projection", "Residual", "Mlp", "LossHead"]
+    wheres = backend.forwards[0].graph.find_nodes(op="call_function", target=torch.ops.aten.where.self)
+    assert not [node for node in wheres if node.meta["val"].shape == (2 * 9, 64)]  # A dropped input would be saved.
 
 
 @pytest.mark.parametrize(

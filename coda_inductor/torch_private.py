@@ -334,6 +334,13 @@ def with_partition_pass(existing: Any, function: Callable[[torch.fx.Graph, int, 
     return Partitioner()
 
 
+def stride_order() -> Any:
+    """The op that makes Inductor lay a tensor's axes out in the order of the given strides."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order
+
+
 def trace_default_device() -> None:
     """In torch 2.11, Dynamo overlooks the default device for `arange` and most other factories. Later ones do this."""
     from torch._dynamo.variables.torch import get_overridable_functions

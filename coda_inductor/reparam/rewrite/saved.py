@@ -1,4 +1,4 @@
-"""Keeps what a compiled forward saves for its backward apart from what the caller holds."""
+"""Keeps what a compiled forward saves as its backward expects it, and apart from what the caller holds."""
 
 import operator
 from collections.abc import Collection
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from coda_inductor import torch_private as private
 from coda_inductor.graph.nodes import run
@@ -18,10 +19,13 @@ def separate(forward: Graph, results: int, parameters: Collection[int], *, copie
     With `copies`, no later write of the caller's can reach the backward unnoticed.
     """
     _refresh_views(forward)
-    if not copies:
-        return
     output = forward.output_node()
     outputs: Any = output.args[0]
+    for node in dict.fromkeys(outputs[results:]):
+        _pin_layout(node)
+    if not copies:
+        return
+    outputs = output.args[0]
     arguments = [node for i, node in enumerate(forward.find_nodes(op="placeholder")) if i not in parameters]
     held = set(private.memories([value(node) for node in (*outputs[:results], *arguments)]))
 
@@ -34,6 +38,20 @@ def separate(forward: Graph, results: int, parameters: Collection[int], *, copie
         return copy
 
     output.args = ((*outputs[:results], *map(own, outputs[results:])),)
+
+
+def _pin_layout(node: Any) -> None:
+    """Inductor lays a saved tensor out as it likes, and cannot tell the backward if a size depends on data."""
+    while getattr(node.target, "is_view", False):
+        node = node.args[0]
+    tensor = value(node)
+    computed = getattr(node.target, "namespace", None) == "aten" and isinstance(tensor, torch.Tensor)
+    if computed and tensor.dim() > 1 and has_free_unbacked_symbols(tensor):
+        with node.graph.inserting_after(node):
+            pinned = node.graph.call_function(private.stride_order(), (node, [*map(private.typical, tensor.stride())]))
+        pinned.meta.update(node.meta)
+        pinned.meta.pop("unbacked_bindings", None)
+        node.replace_all_uses_with(pinned, lambda user: user is not pinned)
 
 
 def _refresh_views(graph: Graph) -> None:

@@ -228,7 +228,7 @@ def test_inductor_holds_one_chunk_at_a_time_and_copies_no_slice(monkeypatch, dis
     assert_same(dict(enumerate(found)), dict(enumerate(torch.autograd.grad(loss(*inputs, labels), inputs))), 1e-5)
 
     plain = r"^ *coda_matmul_into\((\w+), \d+, reinterpret_tensor\((\w+),.* (\w+)\)$"
-    skipping = r"^ *coda_launch_at\((\w+), \d+, \[reinterpret_tensor\((\w+),.* reinterpret_tensor\((\w+),"
+    skipping = r"^ *coda_launch_at\((\w+), -2, \d+, \[reinterpret_tensor\((\w+),.* reinterpret_tensor\((\w+),"
     writes = re.findall(plain if disable else skipping, backward, re.M)
     outs, pieces, rows = zip(*writes, strict=True)
     assert (len(writes), len(set(outs)), len(set(rows))) == (4, 1, 1)

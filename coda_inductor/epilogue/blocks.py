@@ -21,8 +21,14 @@ def count(size: int) -> int:
 def nonzero(tensors: Sequence[Tensor]) -> Tensor:
     """The list of the blocks of rows in which any of `tensors` holds anything but zero."""
     rows = torch.stack([x.any(1) if x.dim() == 2 else x.bool() for x in tensors]).any(0)
-    live = F.pad(rows, (0, -len(rows) % BLOCK)).view(-1, BLOCK).any(1)
-    return torch.cat((live.sum()[None], live.nonzero()[:, 0], (~live).nonzero()[:, 0].flip(0))).int()
+    return listed(F.pad(rows, (0, -len(rows) % BLOCK)).view(-1, BLOCK).any(1))
+
+
+def listed(live: Tensor) -> Tensor:
+    """The list for a truth value of each block."""
+    block, before = torch.arange(live.shape[0], device=live.device), live.cumsum(0) - live.long()
+    place = torch.where(live, before, live.shape[0] - 1 - (block - before))
+    return torch.cat((live.sum()[None], torch.zeros_like(block).scatter(0, place, block))).int()
 
 
 def positions(blocks: Tensor, size: int) -> Tensor:

@@ -10,12 +10,14 @@ from coda_inductor.epilogue.language import Expr, Result, dtype_name, ordered
 from coda_inductor.epilogue.program import ITEMSIZE, Axis, Op, Operand, Output, Part, Program, Role
 
 
-def build(*parts: Sequence[Result], blocks: Tensor | None = None, along: Axis = "rows") -> tuple[Program, list[Tensor]]:
+def build(
+    *parts: Sequence[Result], blocks: Tensor | None = None, along: Axis = "rows", segments: Tensor | None = None
+) -> tuple[Program, list[Tensor]]:
     """One launch that computes each of `parts`. Only what their results depend on is kept, and only once.
 
-    With a list of live `blocks`, it skips the others.
+    With a list of live `blocks`, it skips the others. Those may lie in `segments`.
     """
-    builder = _Builder(None if blocks is None else along)
+    builder = _Builder(None if blocks is None else along, segments is not None)
     built = [builder.part(results) for results in parts]
     if len({len(part.b) for part in built}) != 1:
         raise ValueError("a launch needs at least one part, and the same number of accumulators in each")
@@ -31,13 +33,16 @@ def build(*parts: Sequence[Result], blocks: Tensor | None = None, along: Axis = 
         return program, builder.tensors
     if along == "depth" and program.has_epilogue:
         raise ValueError("a launch that skips along the depth stores one plain product")
-    listed = (*program.operands, Operand("blocks", "int32", 0))
-    return program._replace(operands=listed, skips=along), [*builder.tensors, blocks]
+    lists: dict[Role, Tensor] = {"blocks": blocks} if segments is None else {"segments": segments, "blocks": blocks}
+    shares = int(segments.shape[0]) - 1 if segments is not None and along == "depth" else 1
+    operands = (*program.operands, *(Operand(role, "int32", 0) for role in lists))
+    return program._replace(operands=operands, skips=along, shares=shares), [*builder.tensors, *lists.values()]
 
 
 class _Builder:
-    def __init__(self, skips: Axis | None) -> None:
+    def __init__(self, skips: Axis | None, segmented: bool) -> None:
         self._skips, self._any_depth = skips == "rows", skips == "depth"
+        self._stacks = segmented and self._skips
         self.operands: list[Operand] = []
         self.tensors: list[Tensor] = []
         self.a: tuple[int, ...] = ()
@@ -79,15 +84,16 @@ class _Builder:
     def _operand(self, role: Role, tensor: Tensor) -> int:
         key = (role, id(tensor))
         if key not in self._known:
-            rank = 1 if role in ("row", "column") else 2
+            stacked = self._stacks and (role == "b" or (role == "column" and tensor.dim() == 2))
+            rank = stacked + (1 if role in ("row", "column") else 2)
             if tensor.dim() != rank or dtype_name(tensor.dtype) not in ITEMSIZE:
                 raise ValueError(f"a {role} operand is a float tensor of rank {rank}, not {tensor.dtype}{tensor.shape}")
-            transposed = role in ("a", "b") and not _unit(tensor, -1) and _unit(tensor, 0)
+            transposed = role in ("a", "b") and not _unit(tensor, -1) and _unit(tensor, -2)
             if not transposed and not _unit(tensor, -1):
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
             self._known[key] = len(self.operands)
             width = 0 if self._any_depth else 1 if role == "row" else int(tensor.shape[-1])
-            self.operands.append(Operand(role, dtype_name(tensor.dtype), width, transposed))
+            self.operands.append(Operand(role, dtype_name(tensor.dtype), width, transposed, stacked))
             self.tensors.append(tensor)
         return self._known[key]
 
@@ -100,7 +106,7 @@ def _unit(tensor: Tensor, axis: int) -> bool:
 
 
 def _width(exprs: Sequence[Expr]) -> int:
-    widths = {int(b.shape[0]) for expr in exprs if expr.name == "accumulator" for b in expr.tensors[1::2]}
+    widths = {int(b.shape[-2]) for expr in exprs if expr.name == "accumulator" for b in expr.tensors[1::2]}
     widths |= {int(expr.tensors[0].shape[-1]) for expr in exprs if expr.name in ("tile", "column")}
     if len(widths) != 1:
         raise ValueError(f"the operands of a part must agree on its width, and give {sorted(widths)}")

@@ -88,7 +88,10 @@ def call(name: str, *args: Value) -> Expr:
 
 
 def gemm(*terms: tuple[Tensor, Tensor]) -> Expr:
-    """The accumulator ``sum(a @ b.T for a, b in terms)``. Pass ``weight.t()`` as `b` for ``a @ weight``."""
+    """The accumulator ``sum(a @ b.T for a, b in terms)``. Pass ``weight.t()`` as `b` for ``a @ weight``.
+
+    In a segmented launch, `b` is a stack of matrices.
+    """
     return Expr("accumulator", tensors=tuple(tensor for term in terms for tensor in term))
 
 
@@ -108,7 +111,7 @@ def row(vector: Tensor) -> Expr:
 
 
 def column(vector: Tensor) -> Expr:
-    """One value for each column."""
+    """One value for each column. In a segmented launch it may be a stack of such vectors."""
     return Expr("column", tensors=(vector,))
 
 

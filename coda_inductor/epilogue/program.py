@@ -26,6 +26,13 @@ A program may *skip*. Its last operand then lists which blocks of `BLOCK` positi
 
 - ``rows``: in a dead block of M no operand is read, and every output is zero, but for *scratch*, which is not written;
 - ``depth``: a dead block of K is left out of the one product that it stores. K is then known only at run time.
+
+Such a program may be *segmented*: its live blocks fall into runs, which the int32 vector before the list tells. Along:
+
+- ``rows``, it holds the segment of each live block, in the list's order. An operand that is *stacked* has a leading
+  axis, from which a block reads its segment's matrix or vector;
+- ``depth``, it holds where in the list each segment starts, and where the last one ends. The segments are the
+  program's `shares`, and their products are stacked and not summed.
 """
 
 from __future__ import annotations
@@ -36,7 +43,7 @@ from typing import Any, Literal, NamedTuple
 
 from coda_inductor.tree import record
 
-Role = Literal["a", "b", "tile", "row", "column", "partials", "blocks"]
+Role = Literal["a", "b", "tile", "row", "column", "partials", "segments", "blocks"]
 Axis = Literal["rows", "depth"]
 Sink = Literal["store", "row_sum", "column_sum", "row_logsumexp"]
 
@@ -49,7 +56,7 @@ ARITY: dict[str, int] = {
 LOADS = ("tile", "row", "column")
 ITEMSIZE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 BLOCK = 128
-_SHAPES = {"b": "N, {}", "row": "M", "column": "{}", "partials": "{}, M", "blocks": "..."}
+_SHAPES = {"b": "N, {}", "row": "M", "column": "{}", "partials": "{}, M", "segments": "...", "blocks": "..."}
 
 
 @record
@@ -91,6 +98,7 @@ class Operand(NamedTuple):
     dtype: str
     width: int
     transposed: bool = False
+    stacked: bool = False
 
 
 class Output(NamedTuple):
@@ -125,6 +133,24 @@ class Program(NamedTuple):
     def precision(self) -> str:
         """The dtype of the values and of the reductions."""
         return "float64" if any(operand.dtype == "float64" for operand in self.operands) else "float32"
+
+    @property
+    def segmented(self) -> bool:
+        return any(operand.role == "segments" for operand in self.operands)
+
+    @property
+    def stacks_output(self) -> bool:
+        return self.segmented and self.skips == "depth"
+
+    @property
+    def buffers(self) -> int:
+        """How many operands and outputs there are. Those are numbered in this order."""
+        return len(self.operands) + sum(len(part.outputs) for part in self.parts)
+
+    @property
+    def stacked(self) -> list[int]:
+        """The buffers that have an axis of segments."""
+        return [self.buffers - 1] if self.stacks_output else [i for i, x in enumerate(self.operands) if x.stacked]
 
     @property
     def has_epilogue(self) -> bool:
@@ -166,7 +192,7 @@ class Program(NamedTuple):
     def __str__(self) -> str:
         lines = []
         for i, operand in enumerate(self.operands):
-            shape = _SHAPES.get(operand.role, "M, {}").format(operand.width or "K")
+            shape = "S, " * operand.stacked + _SHAPES.get(operand.role, "M, {}").format(operand.width or "K")
             lines.append(f"{self._name(i)}: {operand.dtype}[{shape}]" + "  # transposed" * operand.transposed)
         lines += [f"skip({self.skips})"] if self.skips else []
         for part in self.parts:

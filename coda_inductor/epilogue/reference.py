@@ -1,7 +1,8 @@
 """The PyTorch reading of a program. It defines what the kernels compute, and Inductor compiles it on other devices."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,11 +19,16 @@ def evaluate(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
     live = blocks.positions(operands[-1], size)
     axes = {"a": 1, "b": 1} if program.skips == "depth" else {"a": 0, "tile": 0, "row": 0}
 
-    def at(positions: Tensor) -> list[Tensor]:
-        pairs = zip(program.operands, operands, strict=True)
+    def at(positions: Tensor, segment: int = 0) -> list[Tensor]:
+        pairs = ((o, x[segment] if o.stacked else x) for o, x in zip(program.operands, operands, strict=True))
         return _whole(program, [x.index_select(axes[o.role], positions) if o.role in axes else x for o, x in pairs])
 
-    if all(output.sink.startswith("row") for part in program.parts for output in part.outputs):
+    if program.stacks_output:
+        edges = itertools.pairwise(operands[-2].tolist())
+        return [torch.stack([at(live[start * BLOCK : stop * BLOCK])[0] for start, stop in edges])]
+    if program.segmented:
+        results = _by_segments(program, live, operands[-2], at)
+    elif all(output.sink.startswith("row") for part in program.parts for output in part.outputs):
         # As in a kernel, a matrix that is not stored never exists whole.
         results = [torch.cat(pieces) for pieces in zip(*map(at, live.split(BLOCK)), strict=True)]
     elif len(live) == size:
@@ -34,6 +40,17 @@ def evaluate(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
             dead = math.nan if output.scratch else math.log(width) if output.sink == "row_logsumexp" else 0.0
             results[i] = results[i].new_full((size, *results[i].shape[1:]), dead).index_copy_(0, live, results[i])
     return results
+
+
+def _by_segments(program: Program, live: Tensor, segments: Tensor, at: Callable[..., list[Tensor]]) -> list[Tensor]:
+    runs = [
+        (segment, len(list(run))) for segment, run in itertools.groupby(segments[: blocks.count(len(live))].tolist())
+    ]
+    stops = itertools.accumulate(count * BLOCK for _, count in runs)
+    pieces = [at(live[stop - n * BLOCK : stop], segment) for (segment, n), stop in zip(runs, stops, strict=True)]
+    sinks = [output.sink for part in program.parts for output in part.outputs]
+    joined = zip(sinks, zip(*pieces or [at(live)], strict=True), strict=True)
+    return [torch.stack(own).sum(0) if sink == "column_sum" else torch.cat(own) for sink, own in joined]
 
 
 def _whole(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:

@@ -77,6 +77,8 @@ def choose(program: Program, rows: int | None, target: Target) -> Plan | None:
     dtype = program.operands[program.a[0]].dtype
     if dtype not in ("bfloat16", "float16"):
         raise Refusal(codes.DTYPE, f"the GEMM is in {dtype}")
+    if program.segmented:
+        raise Refusal(codes.UNTRIED, "the GEMM is grouped")
     if capability == HOPPER and (rows is None or rows > FEW_ROWS or program.skips == "depth") and _cute_works():
         try:
             return family("cute").plan(program, rows, capability)._replace(replaceable=True)

@@ -2,7 +2,7 @@
 
 The program and its plan travel as text, so a graph from a warm cache needs nothing that tracing registered.
 ``coda::launch_into`` is the same, but fills outputs that it is given, and ``coda::launch_one`` returns no list.
-``coda::launch_at`` writes into some rows of a matrix.
+``coda::launch_at`` writes into a stretch of a larger tensor.
 """
 
 import functools
@@ -104,7 +104,7 @@ class Kernel:
 def finish(program: Program, buffers: Sequence[Tensor]) -> list[Tensor]:
     """Combines the tiles' partial results. Inductor fuses this with whatever reads them."""
     sinks = [output.sink for part in program.parts for output in part.outputs]
-    whole = "store" if program.shares == 1 else None
+    whole = "store" if program.shares == 1 or program.segmented else None
     return [
         buffer if sink == whole else reference.logsumexp(buffer, 0) if sink == "row_logsumexp" else buffer.sum(0)
         for sink, buffer in zip(sinks, buffers, strict=True)
@@ -162,32 +162,36 @@ def launch_into(operands: Sequence[Tensor], outputs: Sequence[Tensor], program: 
 
 
 @define(
-    "(Tensor(a!) out, int start, Tensor[] operands, str program, str plan) -> ()",
-    lambda out, start, operands, program, plan: None,
-    flops=lambda out, start, operands, program, plan: _flops(operands, program),
+    "(Tensor(a!) out, int axis, int start, Tensor[] operands, str program, str plan) -> ()",
+    lambda out, axis, start, operands, program, plan: None,
+    flops=lambda out, axis, start, operands, program, plan: _flops(operands, program),
     strides=torch.Tag.flexible_layout,  # or Inductor computes an operand that the calls share once for each of them
 )
-def launch_at(out: Tensor, start: int, operands: Sequence[Tensor], program: str, plan: str) -> None:
-    """Writes a lone product into the rows of `out` from `start`, which costs no copy. With no plan, the reference's."""
-    rows, own = out[start : start + operands[0].shape[0]], _program(program)
+def launch_at(out: Tensor, axis: int, start: int, operands: Sequence[Tensor], program: str, plan: str) -> None:
+    """Writes a lone product into `out` from `start` on, which costs no copy. With no plan, the reference's.
+
+    `axis` is -2 for rows and -1 for columns.
+    """
+    own = _program(program)
+    stretch = out.narrow(axis, start, operands[0].shape[0] if axis == -2 else own.parts[0].width)
     if not plan:
-        rows.copy_(evaluate(operands, program)[0])
+        stretch.copy_(evaluate(operands, program)[0])
         return
     pairs = zip(own.operands, operands, strict=True)
     operands = [x.t().contiguous().t() if operand.transposed else x.contiguous() for operand, x in pairs]
-    if own.shares == 1 and rows.is_contiguous():
-        _kernel(program, plan).fill(operands, [rows])
+    if out.is_contiguous() if own.stacks_output else own.shares == 1 and stretch.is_contiguous():
+        _kernel(program, plan).fill(operands, [stretch])
     else:
-        rows.copy_(finish(own, _kernel(program, plan)(operands))[0])
+        stretch.copy_(finish(own, _kernel(program, plan)(operands))[0])
 
 
 def _evaluated(operands: Sequence[Tensor], text: str) -> list[Tensor]:
     program = _program(text)
     like, outputs = operands[program.row_operand], ((part, out) for part in program.parts for out in part.outputs)
-    rows = like.shape[0]
+    rows, stack = like.shape[0], (program.shares,) * program.stacks_output
     return [
         like.new_empty(
-            {"store": (rows, part.width), "column_sum": (part.width,)}.get(out.sink, (rows,)),
+            {"store": (*stack, rows, part.width), "column_sum": (part.width,)}.get(out.sink, (rows,)),
             dtype=getattr(torch, out.dtype),
         )
         for part, out in outputs

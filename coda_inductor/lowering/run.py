@@ -21,6 +21,9 @@ from coda_inductor.lowering.plan import FEW_ROWS, SHARED_ROWS, Plan
 _TILE, _PROCESSORS, _USUAL_DEPTH, _MOST_SHARES = (128, 256), 132, 8192, 16
 _SHARE_STEPS, _FINISH_STEPS = 900, 300
 
+Stretch = tuple[Tensor, int, int]
+"""Where to write a result: a tensor, its axis -2 or -1, and the first position along that."""
+
 
 class Launch(NamedTuple):
     program: Program
@@ -47,12 +50,15 @@ def recording() -> Iterator[list[Launch]]:
         _recorded.reset(token)
 
 
-def run(target: Target, *parts: Sequence[Result], blocks: Tensor | None = None) -> list[list[Tensor]]:
+def run(
+    target: Target, *parts: Sequence[Result], blocks: Tensor | None = None, segments: Tensor | None = None
+) -> list[list[Tensor]]:
     """The results of each of `parts`, from one launch. Call it with autograd and autocast off.
 
-    It skips the rows that a list of `blocks` has as dead. Raises a `Refusal` if no kernel of `target` should run it.
+    It skips the rows that a list of `blocks` has as dead, and the live ones may lie in `segments`. Raises a `Refusal`
+    if no kernel of `target` should run it.
     """
-    program, operands = build(*parts, blocks=blocks)
+    program, operands = build(*parts, blocks=blocks, segments=segments)
     flat = iter(_results(program, operands, _planned(program, operands, target)))
     return [[next(flat) for _ in part] for part in parts]
 
@@ -74,7 +80,18 @@ def sum_over_blocks(target: Target, a: Tensor, b: Tensor, blocks: Tensor, into: 
     plan = _planned(program, operands, target)
     if into is None:
         return _results(program, operands, plan)[0].to(a.dtype)
-    return torch.ops.coda.launch_at(*into, operands, program.dumps(), plan.dumps() if plan else "")
+    return _write(into[0], -2, into[1], program, operands, plan)
+
+
+def sum_over_segments(target: Target, a: Tensor, b: Tensor, blocks: Tensor, edges: Tensor, into: Stretch | None) -> Any:
+    """The stack of ``a.T @ b`` over each segment of the live `blocks`, of which there are at least two."""
+    program, operands = build([store(gemm((a.t(), b.t())), a.dtype)], blocks=blocks, along="depth", segments=edges)
+    plan = _planned(program, operands, target)
+    return _results(program, operands, plan)[0] if into is None else _write(*into, program, operands, plan)
+
+
+def _write(out: Tensor, axis: int, start: int, program: Program, operands: Sequence[Tensor], plan: Plan | None) -> None:
+    torch.ops.coda.launch_at(out, axis, start, operands, program.dumps(), plan.dumps() if plan else "")
 
 
 def _shares(height: int, width: int, depth: int) -> int:
@@ -96,7 +113,7 @@ def _planned(program: Program, operands: Sequence[Tensor], target: Target) -> Pl
     size = operands[program.row_operand].shape[0]
     rows = size if isinstance(size, int) else None
     plan = choose(program, target.rows if rows is None else rows, target)
-    searched = target.search and program.a and program.skips != "depth"
+    searched = target.search and program.a and program.skips != "depth" and not program.segmented
     if searched and target.capability and plan and rows and rows > FEW_ROWS:
         others = family(plan.family).candidates(program, rows, target.capability)
         plans = [other._replace(replaceable=plan.replaceable) for other in others]

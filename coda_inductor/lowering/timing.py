@@ -26,7 +26,7 @@ def operands(program: Program, rows: int, device: str = "cuda", depth: int = 0) 
     """
     generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
     tensors = []
-    for i, (role, dtype, width, transposed) in enumerate(program.operands):
+    for i, (role, dtype, width, transposed, _) in enumerate(program.operands):
         if role == "blocks":
             count = blocks.count(depth if program.skips == "depth" else rows)
             tensors.append(torch.arange(-1, count, dtype=torch.int32, device=device).remainder(count + 1))

@@ -392,7 +392,7 @@ class Shipped(NamedTuple):
             Data(rows or self.rows, BF16, "contiguous", device),
         )
 
-        def operand(i, role, dtype, width, transposed):
+        def operand(i, role, dtype, width, transposed, _):
             if role in ("a", "b"):
                 return d.a(width, transposed) if role == "a" else d.b(program.heights[i], width, transposed)
             if role == "blocks":

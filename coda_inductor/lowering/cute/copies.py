@@ -37,11 +37,15 @@ class Box(NamedTuple):
         plain = row * self.row_bytes + byte
         return plain ^ ((plain >> 3) & (self.row_bytes - 16))
 
-    def describe(self, address: Any, rows: Any, columns: Any, stride: Any) -> tuple[Any, Any]:
-        """On the host: the descriptor of a matrix, and its coordinates."""
+    def describe(self, address: Any, rows: Any, columns: Any, stride: Any, stack: Any = None) -> tuple[Any, Any]:
+        """On the host: the descriptor of a matrix, and its coordinates. A `stack` is a count and a stride."""
         pointer = cute.make_ptr(dsl.DTYPES[self.dtype], address, cutlass.AddressSpace.gmem, assumed_align=16)
-        aligned = cute.assume(stride, divby=16 // ITEMSIZE[self.dtype])
-        matrix = cute.make_tensor(pointer, cute.make_layout((rows, columns), stride=(aligned, 1)))
+        unit = 16 // ITEMSIZE[self.dtype]
+        shape, strides = [rows, columns], [cute.assume(stride, divby=unit), 1]
+        if stack is not None:
+            shape.append(Int32(stack[0]))
+            strides.append(cute.assume(stack[1], divby=unit))
+        matrix = cute.make_tensor(pointer, cute.make_layout(tuple(shape), stride=tuple(strides)))
         operation = {
             "load": cpasync.CopyBulkTensorTileG2SOp,
             "multicast": cpasync.CopyBulkTensorTileG2SMulticastOp,
@@ -58,6 +62,10 @@ class Copier(NamedTuple):
     box: Box
     atom: Any
     coordinates: Any
+
+    def of(self, segment: Any) -> "Copier":
+        """For one matrix of a stack."""
+        return self._replace(coordinates=self.coordinates[None, None, segment])
 
     def load(self, address: Any, row: Any, column: Any, barrier: Any) -> None:
         near, far = self._ends(address, row, column)

@@ -105,10 +105,17 @@ def ranked(work: Work) -> Iterator[Tiling]:
         yield from (tiling, tiling._replace(step=16))
 
 
+def _sharing_a(placement: Placement) -> Placement:
+    """The same tile, whose cluster lies along N if that leaves no tile without a neighbour."""
+    tiles = sum(math.ceil(part.width / placement.columns) for part in placement.program.parts)
+    return Placement(placement.program, placement.tiling._replace(cluster_m=1, cluster_n=2 - tiles % 2))
+
+
 @functools.lru_cache(maxsize=1024)
 def plan(program: Program, rows: int | None) -> Plan:
     if program.skips == "depth":
         step = 128 // ITEMSIZE[program.parts[0].outputs[0].dtype]
         return Placement(program, _ALONG_ROWS._replace(step=step, store_slots=2)).plan()
     placements = [Placement(program, tiling) for tiling in ranked(Work.of(program, rows or _UNKNOWN_ROWS))]
+    placements = list(map(_sharing_a, placements)) if program.segmented else placements
     return next((placement for placement in placements if placement.refusal() is None), placements[-1]).plan()

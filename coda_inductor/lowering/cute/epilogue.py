@@ -58,11 +58,12 @@ class Epilogue:
                 if name == "row"
                 else (place.first_column, self.placement.columns, place.width, 16 // itemsize)
             )
+            address = context.arguments.addresses[attrs[0]]
+            if stack := context.arguments.stacks.get(attrs[0]):
+                address += Int64(self.tile.segment) * stack[1] * itemsize
             for start in range(0, length, 128 * chunk):
                 offset = context.thread * chunk + start
-                source = (
-                    context.arguments.addresses[attrs[0]] + Int64(dsl.smallest(first + offset, end - chunk)) * itemsize
-                )
+                source = address + Int64(dsl.smallest(first + offset, end - chunk)) * itemsize
                 with dsl.when(offset < length):
                     dsl.copy_async(self._vector(attrs[0], offset), source, chunk * itemsize)
 
@@ -117,11 +118,12 @@ class Epilogue:
 
     def _store(self, buffer: int, source: Any, row: Any, column: Any) -> None:
         """The shares of a product lie below one another."""
-        shared = self.context.program.skips == "depth"
+        copier, program = self.context.copiers[buffer], self.context.program
+        if program.stacks_output:
+            return copier.of(self.tile.segment).store(source, row, column)
+        shared = program.skips == "depth"
         with dsl.when(not shared or row < self.place.rows):
-            self.context.copiers[buffer].store(
-                source, row + self.tile.share * self.place.rows if shared else row, column
-            )
+            copier.store(source, row + self.tile.segment * self.place.rows if shared else row, column)
 
     def _corner(self, step: int) -> tuple[Any, Any]:
         across, down = divmod(step, self._blocks)

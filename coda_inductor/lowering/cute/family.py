@@ -44,36 +44,46 @@ def launcher(program: Program, plan: Plan) -> Launcher:
     sizes = (torch.cuda.get_device_properties(device).multi_processor_count, tiling.group, program.shares)
     # For each operand: the axis whose stride is free (None for a vector), and the strides that make 16 bytes.
     layouts = [
-        (int(operand.transposed), 16 // ITEMSIZE[operand.dtype]) if operand.role in ("a", "b", "tile") else (None, 1)
+        (operand.transposed - 2, 16 // ITEMSIZE[operand.dtype]) if operand.role in ("a", "b", "tile") else (None, 1)
         for operand in program.operands
     ]
     widths = [part.width for part in program.parts for _ in part.outputs]
-    row_operand, stream = program.row_operand, torch_private.current_raw_stream
+    row_operand, stream, stacked = program.row_operand, torch_private.current_raw_stream, program.stacked
 
     def launch(operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         buffers: list[int] = []
-        copies = []
-        for tensor, (axis, unit) in zip(operands, layouts, strict=True):
+        tensors = [*operands, *outputs]
+        for i, (axis, unit) in enumerate(layouts):
+            tensor = tensors[i]
             stride = unit if axis is None else tensor.stride()[axis]
             address = tensor.data_ptr()
-            if address % 16 or stride % unit or not stride:  # A bulk copy would read wrong values, with no error.
-                copies.append(_aligned(tensor, axis, unit))
-                address, stride = copies[-1].data_ptr(), copies[-1].stride(axis or 0)
+            # A bulk copy would read wrong values, with no error.
+            if address % 16 or stride % unit or not stride or (i in stacked and _has_odd_segments(tensor)):
+                tensor = tensors[i] = _aligned(tensor, axis)
+                address, stride = tensor.data_ptr(), tensor.stride(axis or 0)
             buffers += (address, stride)
         for tensor, width in zip(outputs, widths, strict=True):
-            buffers += (tensor.data_ptr(), width)
+            buffers += (tensor.data_ptr(), tensor.stride(1) if tensor.dim() == 3 and stacked else width)
+        for i in stacked:
+            buffers += (len(tensors[i]), tensors[i].stride(0))
         shape = operands[row_operand].shape
         compiled((shape[0], *sizes, *(shape[1:] if any_depth else depths), *extents), buffers, stream(device))
 
     return launch
 
 
-def _aligned(tensor: Tensor, axis: int | None, unit: int) -> Tensor:
+def _has_odd_segments(stack: Tensor) -> bool:
+    return bool(stack.stride(0) * stack.itemsize % 16 or not stack.stride(0))
+
+
+def _aligned(tensor: Tensor, axis: int | None) -> Tensor:
+    """A copy whose strides are multiples of 16 bytes. `axis` is the one of a matrix whose stride is free."""
     if axis is None:
-        return tensor.clone()
-    strides = [1, 1]
-    strides[axis] = -(-tensor.shape[1 - axis] // unit) * unit
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+        return tensor.clone(memory_format=torch.contiguous_format)
+    if axis == -1:
+        return _aligned(tensor.mT, -2).mT
+    *outer, width = tensor.shape
+    return tensor.new_empty(*outer, width + -width % (16 // tensor.itemsize))[..., :width].copy_(tensor)
 
 
 def binary(program: Program, plan: Plan, capability: int) -> Binary:

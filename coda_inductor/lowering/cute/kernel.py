@@ -35,7 +35,9 @@ def trace(placement: Placement, options: str) -> Any:
         described = []
         for i, (box, rows, columns) in _matrices(placement, arguments).items():
             boxes[i] = box
-            described.append(box.describe(arguments.addresses[i], rows, columns, arguments.strides[i]))
+            described.append(
+                box.describe(arguments.addresses[i], rows, columns, arguments.strides[i], arguments.stacks.get(i))
+            )
         down, across = schedule.clusters(placement, arguments.rows, arguments.widths)
         clusters = dsl.smallest(down * across * arguments.shares, arguments.multiprocessors // placement.cluster)
         on_gpu(sizes, buffers, *map(list, zip(*described, strict=True))).launch(
@@ -49,7 +51,7 @@ def trace(placement: Placement, options: str) -> Any:
         )
 
     sizes = [Int32(0)] * (4 + len(program.a) + len(program.parts))
-    buffers = [Int64(0)] * 2 * (len(program.operands) + sum(len(part.outputs) for part in program.parts))
+    buffers = [Int64(0)] * 2 * (program.buffers + len(program.stacked))
     return cute.compile(launch, sizes, buffers, cute.runtime.make_fake_stream(), options=options)
 
 
@@ -59,7 +61,7 @@ def _name(placement: Placement) -> str:
     a, b, tiles = (sum(operand.role == role for operand in program.operands) for role in ("a", "b", "tile"))
     outputs = sum(len(part.outputs) for part in program.parts)
     name = f"coda_gemm_{placement.rows}x{placement.tiling.width}_{schedule}_{a}a_{b}b_{tiles}in_{outputs}out"
-    return f"{name}_{program.skips}" if program.skips else name
+    return name + f"_{program.skips}" * bool(program.skips) + "_segments" * program.segmented
 
 
 def _matrices(placement: Placement, arguments: Arguments) -> dict[int, tuple[Box, Any, Any]]:
@@ -85,7 +87,7 @@ def _matrices(placement: Placement, arguments: Arguments) -> dict[int, tuple[Box
         for output in part.outputs:
             if output.sink == "store":
                 box = Box(WARP_ROWS, step, output.dtype, "store", streaming)
-                found[buffer] = (box, arguments.rows * arguments.shares, width)
+                found[buffer] = (box, arguments.rows * (1 if program.segmented else arguments.shares), width)
             buffer += 1
     return found
 
@@ -146,10 +148,9 @@ def _take_turns(context: Context) -> None:
     with dsl.when(me == 1):
         hand_over(_MULTIPLY_TURN)
         hand_over(_EPILOGUE_TURN)
-    with dsl.loop(me, context.schedule.turns, 2) as turn:
-        tile = context.schedule.tile(turn)
+    with schedule.Walk(context.schedule).tiles(me, 2) as tile:
         _fetch_vectors(context, tile)
-        multiplier = mainloop.Multiplier(context, turn)
+        multiplier = mainloop.Multiplier(context, tile)
         wait(_MULTIPLY_TURN)
         multiplier.issue()
         hand_over(_MULTIPLY_TURN)
@@ -171,11 +172,10 @@ def _take_turns(context: Context) -> None:
 
 def _cooperate(context: Context) -> None:
     """Both warpgroups multiply halves of one tile, which shares B. The first tile loads wait behind the mainloop."""
-    with dsl.loop(0, context.schedule.turns) as turn:
-        tile = context.schedule.tile(turn)
+    with schedule.Walk(context.schedule).tiles() as tile:
         _fetch_vectors(context, tile)
         _with_epilogue(context, tile, Epilogue.fetch_tiles)
-        multiplier = mainloop.Multiplier(context, turn)
+        multiplier = mainloop.Multiplier(context, tile)
         multiplier.issue()
         accumulator = multiplier.finish()
         cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -9,7 +9,12 @@ def check(program: Program) -> None:
     """Raises a `Refusal` for a program that no tiling runs."""
     if not program.a:
         raise Refusal(codes.PROGRAM, "the program has no GEMM")
-    allowed = {"a": ("bfloat16", "float16"), "b": ("bfloat16", "float16"), "row": ("float32",), "blocks": ("int32",)}
+    allowed: dict[str, tuple[str, ...]] = {
+        "a": ("bfloat16", "float16"),
+        "b": ("bfloat16", "float16"),
+        "row": ("float32",),
+    }
+    allowed |= dict.fromkeys(("segments", "blocks"), ("int32",))
     stored = ("bfloat16", "float16", "float32")
     for operand in program.operands:
         if operand.role == "partials":

@@ -10,6 +10,7 @@ from coda_inductor.lowering.cute import dsl
 from coda_inductor.lowering.cute.context import Context
 from coda_inductor.lowering.cute.copies import Box
 from coda_inductor.lowering.cute.dsl import divide
+from coda_inductor.lowering.cute.schedule import Tile, Walk
 from coda_inductor.lowering.cute.tiling import K_BYTES, MMA_ROWS, TILE_K, WARP_ROWS, Placement
 
 _MMA_K = 16
@@ -31,13 +32,12 @@ def operand_box(placement: Placement, index: int) -> Box:
 def produce(context: Context) -> None:
     """Loads every stage of every tile of this multiprocessor, in the order that the warpgroups take them."""
     placement, program = context.placement, context.program
-    per_tile = sum(context.schedule.k_tiles)
-    with dsl.loop(0, context.schedule.turns) as turn:
-        tile = context.schedule.tile(turn)
+    walk = Walk(context.schedule)
+    with walk.tiles() as tile:
 
         def load_part(part: int, index: Any) -> None:
-            done = turn * per_tile
-            for term, (a, k_tiles) in enumerate(zip(program.a, context.schedule.k_tiles, strict=True)):
+            done = tile.start
+            for term, (a, k_tiles) in enumerate(zip(program.a, tile.k_tiles, strict=True)):
                 with dsl.loop(0, k_tiles) as k:
                     step = context.schedule.step(tile, k)
                     stage = _acquire(context, done + k)
@@ -45,17 +45,17 @@ def produce(context: Context) -> None:
                         cute.arch.mbarrier_arrive_and_expect_tx(
                             dsl.barrier_at(context.full(stage)), placement.stage_bytes
                         )
-                    _load(context, a, stage, stage * (placement.rows * K_BYTES), tile.m, placement.rows, step)
+                    _load(context, tile, a, stage, stage * (placement.rows * K_BYTES), tile.m, placement.rows, step)
                     for j, b in enumerate(program.parts[part].b):
                         offset = placement.b_ring + (stage * context.tiling.width + j * placement.columns) * K_BYTES
-                        _load(context, b[term], stage, offset, index, placement.columns, step)
-                    _prefetch(context, program.parts[part], tile.m, index, (turn + 1) * per_tile - 1 - (done + k))
+                        _load(context, tile, b[term], stage, offset, index, placement.columns, step)
+                    _prefetch(context, program.parts[part], tile.m, index, tile.stop - 1 - (done + k))
                 done += k_tiles
 
         context.schedule.in_part(tile, load_part)
     if placement.cluster > 1:  # The neighbour releases stages in our shared memory, which must outlive that.
         with dsl.loop(0, placement.stages) as k:
-            _acquire(context, context.schedule.turns * per_tile + k)
+            _acquire(context, walk.stop + k)
 
 
 def _acquire(context: Context, count: Any) -> Any:
@@ -80,8 +80,9 @@ def _prefetch(context: Context, part: Part, m: Any, index: Any, left: Any) -> No
                 context.copiers[i].prefetch(m * placement.rows + band * WARP_ROWS, index * placement.columns + start)
 
 
-def _load(context: Context, operand: int, stage: Any, offset: Any, index: Any, extent: int, k: Any) -> None:
+def _load(context: Context, tile: Tile, operand: int, stage: Any, offset: Any, index: Any, extent: int, k: Any) -> None:
     copier = context.copiers[operand]
+    copier = copier.of(tile.segment) if context.program.operands[operand].stacked else copier
     share = context.schedule.rank * copier.box.rows if copier.box.direction == "multicast" else 0
     address = context.shared + offset + share * copier.box.row_bytes
     if not context.program.operands[operand].transposed:
@@ -94,7 +95,7 @@ def _load(context: Context, operand: int, stage: Any, offset: Any, index: Any, e
 class Multiplier:
     """One warpgroup's product for one tile, in three steps, between which ping-pong passes the turn."""
 
-    def __init__(self, context: Context, turn: Any) -> None:
+    def __init__(self, context: Context, tile: Tile) -> None:
         self.context = context
         program, tiling = context.program, context.tiling
         self._a, self._b = program.a[0], program.parts[0].b[0][0]
@@ -106,8 +107,7 @@ class Multiplier:
         self._operation = warpgroup.MmaF16BF16Op(self._dtype, Float32, shape, warpgroup.OperandSource.SMEM, *majors)
         shape = self._mma(False).partition_shape_C((tiling.rows, tiling.width))
         self._accumulator = cute.make_rmem_tensor(shape, Float32)
-        self._start = turn * sum(context.schedule.k_tiles)
-        self._stop = self._start + sum(context.schedule.k_tiles)
+        self._start, self._stop = tile.start, tile.stop
 
     def issue(self) -> None:
         """Starts every multiplication. Those of the last stage are still running afterwards."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64, cute
@@ -28,12 +29,16 @@ class Arguments(NamedTuple):
     """N, for each part."""
     addresses: Sequence[Any]
     strides: Sequence[Any]
+    stacks: dict[int, Any]
+    """For each stacked buffer: its segments, and their stride."""
 
     @staticmethod
     def split(program: Program, sizes: Sequence[Any], buffers: Sequence[Any]) -> Arguments:
         rows, multiprocessors, group, shares, *rest = sizes
         depths, widths = rest[: len(program.a)], rest[len(program.a) :]
-        return Arguments(rows, multiprocessors, group, shares, depths, widths, buffers[0::2], buffers[1::2])
+        own, after = buffers[: 2 * program.buffers], buffers[2 * program.buffers :]
+        stacks = {buffer: after[2 * i : 2 * i + 2] for i, buffer in enumerate(program.stacked)}
+        return Arguments(rows, multiprocessors, group, shares, depths, widths, own[0::2], own[1::2], stacks)
 
 
 class Tile(NamedTuple):
@@ -42,7 +47,18 @@ class Tile(NamedTuple):
     m: Any
     n: Any
     """Its place in the grid of tiles. `n` counts through all parts."""
-    share: Any = 0
+    segment: Any
+    """Or its share of a sum."""
+    k_tiles: Sequence[Any]
+    """Its steps, for each A operand."""
+    listed: tuple[Any, Any] | None = None
+    """Along the depth: its first step among those of the live blocks, and the place in the list at which they end."""
+    start: Any = 0
+    """How many steps this multiprocessor has had before."""
+
+    @property
+    def stop(self) -> Any:
+        return self.start + sum(self.k_tiles)
 
 
 def clusters(placement: Placement, rows: Any, widths: Sequence[Any]) -> tuple[Any, Any]:
@@ -59,11 +75,15 @@ class Blocks:
         self.live = self.at(Int32(-1))
 
     def at(self, place: Any) -> Any:
-        return cute.arch.make_warp_uniform(dsl.load_global(self._address + Int64(place + 1) * 4))
+        return _entry(self._address, place + 1)
 
-    def live_at(self, place: Any) -> Any:
-        """After the live ones comes a block past the edge, which loads as zeros and stores nothing."""
-        return dsl.select(place < self.live, self.at(dsl.smallest(place, self.count - 1)), self.count, Int32)
+    def live_at(self, place: Any, end: Any) -> Any:
+        """From `end` on comes a block past the edge, which loads as zeros and stores nothing."""
+        return dsl.select(place < end, self.at(dsl.smallest(place, self.count - 1)), self.count, Int32)
+
+
+def _entry(address: Any, index: Any) -> Any:
+    return cute.arch.make_warp_uniform(dsl.load_global(address + Int64(index) * 4))
 
 
 class Schedule:
@@ -74,11 +94,14 @@ class Schedule:
         if self._skips:
             size = rows if self._skips == "rows" else arguments.depths[0]
             self.blocks = Blocks(arguments.addresses[len(placement.program.operands) - 1], size)
+        self._segments = (
+            arguments.addresses[len(placement.program.operands) - 2] if placement.program.segmented else None
+        )
         if self._skips == "rows":
             rows = self.blocks.live * BLOCK
-        elif self._skips == "depth":  # An accumulator is cleared by its first step, so there always is one.
+        elif self._skips == "depth":
             shares, steps = arguments.shares, self.blocks.live * _STEPS
-            self.k_tiles = [dsl.select(steps == 0, 1, ceil_div(steps, shares), Int32)]
+            self.k_tiles = [_at_least_one(steps, ceil_div(steps, shares))]
         self._first, self.rank = divide(cute.arch.block_idx()[0], placement.cluster)
         self._clusters = divide(cute.arch.grid_dim()[0], placement.cluster)[0]
         self._down, self._across = clusters(placement, rows, self._widths)
@@ -97,14 +120,22 @@ class Schedule:
             m = m * self.tiling.cluster_m + self.rank
         if self.tiling.cluster_n > 1:
             n = n * self.tiling.cluster_n + self.rank
-        return Tile(turn, self.blocks.live_at(m) if self._skips == "rows" else m, n, share)
+        if self._skips == "rows":
+            segment = 0 if self._segments is None else _entry(self._segments, m)
+            return Tile(turn, self.blocks.live_at(m, self.blocks.live), n, segment, self.k_tiles)
+        if self._skips != "depth":
+            return Tile(turn, m, n, 0, self.k_tiles)
+        if self._segments is None:
+            return Tile(turn, m, n, share, self.k_tiles, (share * self.k_tiles[0], self.blocks.live))
+        begin, end = _entry(self._segments, share), _entry(self._segments, share + 1)
+        return Tile(turn, m, n, share, [_at_least_one(end - begin, (end - begin) * _STEPS)], (begin * _STEPS, end))
 
     def step(self, tile: Tile, k: Any) -> Any:
         """Where a tile's `k`-th step lies along K."""
-        if self._skips != "depth":
+        if tile.listed is None:
             return k
-        place, within = divide(tile.share * self.k_tiles[0] + k, _STEPS)
-        return self.blocks.live_at(place) * _STEPS + within
+        place, within = divide(tile.listed[0] + k, _STEPS)
+        return self.blocks.live_at(place, tile.listed[1]) * _STEPS + within
 
     def in_part(self, tile: Tile, body: Callable[[int, Any], None]) -> None:
         """Runs ``body(part, tile's index within it)``. A tile that only fills a cluster lies past the last part."""
@@ -116,3 +147,41 @@ class Schedule:
             dsl.either(index < count, lambda: body(part, index), lambda: branch(part + 1, index - count))
 
         branch(0, tile.n)
+
+
+def _at_least_one(work: Any, steps: Any) -> Any:
+    """An accumulator is cleared by its first step, so there always is one."""
+    return dsl.select(work == 0, 1, steps, Int32)
+
+
+class Walk:
+    """A warp's way through its multiprocessor's tiles. It counts their steps, which place a tile in the ring."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._count = cute.make_rmem_tensor((1,), Int32) if schedule.placement.program.stacks_output else None
+        """Only where the tiles differ in their steps."""
+
+    @contextmanager
+    def tiles(self, first: Any = 0, every: int = 1) -> Iterator[Tile]:
+        """A loop over all of them, or over every second from the `first`, which is 0 or 1."""
+        schedule, count = self._schedule, self._count
+        if count is not None:
+            count[0] = Int32(0)
+        with dsl.loop(first, schedule.turns, every) as turn:
+            tile = schedule.tile(turn)
+            if count is None:
+                yield tile._replace(start=turn * sum(tile.k_tiles))
+                return
+            passed = 0
+            if every > 1:
+                before = schedule.tile(dsl.select(turn > 0, turn - 1, 0, Int32))
+                passed = dsl.select(turn > 0, sum(before.k_tiles), 0, Int32)
+            tile = tile._replace(start=count[0] + passed)
+            count[0] = tile.stop
+            yield tile
+
+    @property
+    def stop(self) -> Any:
+        """After a loop over all tiles: their steps."""
+        return self._schedule.turns * sum(self._schedule.k_tiles) if self._count is None else self._count[0]

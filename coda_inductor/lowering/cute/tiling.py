@@ -86,6 +86,8 @@ class Placement:
                     return Refusal(codes.PAIR_CROSSES_TILE, f"a table repeats every {width} columns")
         if self.program.skips == "rows" and self.rows != BLOCK:
             return Refusal(codes.PROGRAM, f"a tile of {self.rows} rows is no block")
+        if self.program.skips == "rows" and self.program.segmented and self.tiling.cluster_m > 1:
+            return Refusal(codes.PROGRAM, "two tiles that share B may lie in different segments")
         if self.columns % self.tiling.step or self.columns % 32:
             return Refusal(codes.PROGRAM, f"{len(self.program.parts[0].b)} accumulators do not share a tile evenly")
         if self.stages < _MIN_STAGES or self.tiling.step * max(self._itemsizes, default=0) > 128:

@@ -44,8 +44,7 @@ def build(program: Program, tiling: Tiling, aligned: Aligned, capability: int) -
         types[buffer.name] = f"*{TYPES[buffer.dtype]}"
         if is_aligned:
             divisors[buffer.name] = VECTOR_BYTES
-        if is_aligned and buffer.strided:
-            divisors[f"{buffer.name}_stride"] = VECTOR_BYTES // ITEMSIZE[buffer.dtype]
+            divisors |= dict.fromkeys(buffer.strides, VECTOR_BYTES // ITEMSIZE[buffer.dtype])
     hints = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in divisors.items()}
     source = ASTSource(load(kernel.write(program, tiling)), types, attrs=hints)
     options = {"num_warps": tiling.warps, "enable_fp_fusion": True, "launch_pdl": bool(tiling.overlap)}

@@ -34,7 +34,7 @@ class Epilogue:
 
     def __init__(self, part: Part, tiling: Tiling, signature: Signature, outputs: Sequence[Buffer]) -> None:
         self.part, self.tiling, self.operands = part, tiling, signature.operands
-        self.skips = signature.skips
+        self.skips, self.stacked = signature.skips, any(buffer.stacked for buffer in outputs)
         self.slotted = [signature.outputs[i].name for i in tiling.slotted]
         self.outputs = list(zip(part.outputs, (buffer.name for buffer in outputs), strict=True))
         self.ragged = part.width % tiling.columns != 0 or tiling.columns != tiling.lanes
@@ -78,7 +78,7 @@ class Epilogue:
     def _rows(self) -> Iterator[str]:
         yield f"m = tile_m * {self.tiling.rows} + tl.arange(0, {self.tiling.rows})"
         yield "in_rows = (m < M)[:, None]"
-        yield "row = m.to(tl.int64)[:, None]" + " + share * M" * (self.skips == "depth")
+        yield "row = m.to(tl.int64)[:, None]" + " + share * M" * (self.skips == "depth" and not self.stacked)
 
     def _columns(self, first: int) -> Iterator[str]:
         yield f"lane = tl.arange({first}, {first + self.tiling.strip})[None, :]"
@@ -142,7 +142,7 @@ class Epilogue:
         return _MAPS[op.name].format(*args)
 
     def _load(self, op: Op) -> str:
-        name, _, role, width, _ = self.operands[op.attrs[0]]
+        name, _, role, width, *_ = self.operands[op.attrs[0]]
         match role:
             case "row":
                 return f"tl.load({name} + m, m < M)"
@@ -150,7 +150,7 @@ class Epilogue:
                 terms = f"tl.arange(0, {1 << (width - 1).bit_length()})[:, None]"
                 return f"tl.load({name} + {terms} * M + m[None, :], ({terms} < {width}) & (m < M)[None, :], 0.0)"
             case "column":
-                return f"tl.load({name} + n{', in_columns' * self.ragged})"
+                return f"tl.load({self.operands[op.attrs[0]].start} + n{', in_columns' * self.ragged})"
         return f"tl.load({self._tile(op)})"
 
     def _tile(self, op: Op) -> str:
@@ -176,7 +176,8 @@ class Epilogue:
                 slot = f"{name}_at, {name}_slots, {name}_slot_stride"
                 return f"store_in_slot({start}, {slot}, narrow({value}, tl.{output.dtype}), {self.inside})"
             case "store":
-                return f"tl.store({name} + row * {width} + n, narrow({value}, tl.{output.dtype}), {self.inside})"
+                offset = f"share * {name}_segment + row * {name}_stride" if self.stacked else f"row * {width}"
+                return f"tl.store({name} + {offset} + n, narrow({value}, tl.{output.dtype}), {self.inside})"
             case "row_sum":
                 return f"{name}_total += tl.sum({self._padded(value, '0.0')}, 1)"
             case "row_logsumexp":

@@ -123,9 +123,14 @@ class _Writer:
         """Each step looks the next one up: Triton halves the stages of loads that wait for another in their step."""
         blocks, depth, shares = self.signature.operands[-1].name, self.tiling.depth, self.program.shares
         each = BLOCK // depth
-        yield f"steps = tl.load({blocks}) * {each}"
-        yield f"begin, end = steps * share // {shares}, steps * (share + 1) // {shares}"
-        yield f"k = listed({blocks}, begin, {each})"
+        if self.program.segmented:
+            edge = f"{self.signature.operands[-2].name} + share"
+            yield f"begin, end = tl.load({edge}) * {each}, tl.load({edge} + 1) * {each}"
+            yield f"k = listed({blocks}, tl.where(begin < end, begin, 0), {each})"
+        else:
+            yield f"steps = tl.load({blocks}) * {each}"
+            yield f"begin, end = steps * share // {shares}, steps * (share + 1) // {shares}"
+            yield f"k = listed({blocks}, begin, {each})"
         yield "for step in range(begin, end):"
         loads = [self._copy(x) if self.tiling.tma else self._load(part, x, "k", f"K - k * {depth}") for x in buffers]
         yield from indented(self._step(buffers[0], loads))
@@ -141,7 +146,10 @@ class _Writer:
         outer = f"tile_m * {self.tiling.rows}" if buffer.role == "a" else f"tile_n * {self.tiling.columns}"
         inner = f"k * {self.tiling.depth}"
         corner = f"{inner}, {outer}" if buffer.transposed else f"{outer}, {inner}"
-        return f"{buffer.name}.load([{corner}])" + ".T" * ((buffer.role == "a") == buffer.transposed)
+        box = f"{buffer.name}.load([{corner}])"
+        if buffer.stacked:
+            box = f"tl.reshape({buffer.name}.load([segment, {corner}]), {tuple(buffer.block(self.tiling)[1:])})"
+        return box + ".T" * ((buffer.role == "a") == buffer.transposed)
 
     def _pointers(self, buffer: Buffer) -> Iterator[str]:
         name, tiling = buffer.name, self.tiling
@@ -152,7 +160,7 @@ class _Writer:
         yield f"{name}_outer = {outer}"
         yield f"{name}_inner = tl.arange(0, {tiling.depth}){inner}"
         slow, fast = ("inner", "outer") if buffer.transposed else ("outer", "inner")
-        yield f"{name}_start = {name} + {name}_{slow}.to(tl.int64) * {name}_stride + {name}_{fast}"
+        yield f"{name}_start = {buffer.start} + {name}_{slow}.to(tl.int64) * {name}_stride + {name}_{fast}"
 
     def _load(self, part: Part, buffer: Buffer, step: str, end: str) -> str:
         name = buffer.name

@@ -24,7 +24,7 @@ class _Launcher:
         operands = list(enumerate(self.signature.operands))
         self.row_operand, self.count, self.slotted = program.row_operand, len(operands), tiling.slotted
         self.column_tiles = sum(map(tiling.column_tiles, program.parts))
-        self.free_axes = [(i, int(buffer.transposed)) for i, buffer in operands if buffer.strided]
+        self.free_axes = [(i, axis) for i, x in enumerate(self.signature.buffers) for axis in x.strides.values()]
         self.boxes = [(i, buffer.transposed, buffer.block(tiling)) for i, buffer in operands if buffer.multiplied]
 
     def describe(self, operands: Sequence[Tensor], arguments: list[Any]) -> Tiling:
@@ -36,11 +36,11 @@ class _Launcher:
             tensor = operands[i]
             shape, strides = list(tensor.shape), list(tensor.stride())
             if transposed:
-                shape.reverse()
-                strides.reverse()
-            if strides[0] < shape[1] or (tensor.data_ptr() | strides[0] * tensor.itemsize) % VECTOR_BYTES:
+                shape[-2:], strides[-2] = (shape[-1], shape[-2]), strides[-1]
+            odd = any(stride < shape[-1] or stride * tensor.itemsize % VECTOR_BYTES for stride in strides[:-1])
+            if odd or tensor.data_ptr() % VECTOR_BYTES:
                 return self.tiling.without_tma()
-            descriptors[i] = TensorDescriptor(tensor, shape, [strides[0], 1], box)
+            descriptors[i] = TensorDescriptor(tensor, shape, [*strides[:-1], 1], box)
         for i, descriptor in descriptors.items():
             arguments[i] = descriptor
         return self.tiling
@@ -78,8 +78,9 @@ class Compiled(_Launcher):
 
     def __call__(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         rows = operands[self.row_operand].shape[0]
-        arguments = [tensor.data_ptr() for tensor in (*operands[: self.count], *outputs)]
-        arguments += [operands[i].stride()[axis] for i, axis in self.free_axes]
+        tensors = (*operands[: self.count], *outputs)
+        arguments = [tensor.data_ptr() for tensor in tensors]
+        arguments += [tensors[i].stride()[axis] for i, axis in self.free_axes]
         residues = [argument % VECTOR_BYTES for argument in arguments]
         tiling = self.describe(operands, arguments)
         key = (tiling.tma, *residues)
@@ -89,11 +90,10 @@ class Compiled(_Launcher):
 
     def compile(self, tiling: Tiling, residues: list[int]) -> CompiledKernel:
         buffers = self.signature.buffers
-        strides = {i: residue for (i, _), residue in zip(self.free_axes, residues[len(buffers) :], strict=True)}
-        aligned = tuple(
-            not buffer.per_row and (residues[i] | strides.get(i, 0) * ITEMSIZE[buffer.dtype]) % VECTOR_BYTES == 0
-            for i, buffer in enumerate(buffers)
-        )
+        offsets = residues[: len(buffers)]
+        for (i, _), residue in zip(self.free_axes, residues[len(buffers) :], strict=True):
+            offsets[i] |= residue * ITEMSIZE[buffers[i].dtype]
+        aligned = tuple(not x.per_row and not offset % VECTOR_BYTES for x, offset in zip(buffers, offsets, strict=True))
         if (tiling, aligned) not in self.by_alignment:
             self.by_alignment[tiling, aligned] = compiler.build(self.program, tiling, aligned, self.capability)
         return self.by_alignment[tiling, aligned]
@@ -107,7 +107,7 @@ class Interpreted(_Launcher):
     def __call__(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         rows = operands[self.row_operand].shape[0]
         arguments: list[Any] = [tensor.detach() for tensor in (*operands[: self.count], *outputs)]
-        arguments += [operands[i].stride()[axis] for i, axis in self.free_axes]
+        arguments += [arguments[i].stride()[axis] for i, axis in self.free_axes]
         tiling = self.describe(arguments, arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about the arithmetic of masked lanes

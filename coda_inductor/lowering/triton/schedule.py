@@ -23,7 +23,8 @@ def walk(program: Program, tiling: Tiling, live: Body, dead: Body) -> Iterator[s
         yield from _parts(program, tiling, live, [])
         return
     yield f"row_tiles = tl.load({blocks}) * {each}"
-    yield from _parts(program, tiling, live, [f"tile_m = listed({blocks}, tile_m, {each})"])
+    found = [f"segment = tl.load(segments{len(program.operands) - 2} + tile_m // {each})"] * program.segmented
+    yield from _parts(program, tiling, live, [*found, f"tile_m = listed({blocks}, tile_m, {each})"])
     yield f"passed, row_tiles = row_tiles, (M + {BLOCK - 1}) // {BLOCK} * {each} - row_tiles"
     yield from _parts(program, tiling, dead, [f"tile_m = listed({blocks}, passed + tile_m, {each})"])
 

@@ -1,4 +1,4 @@
-"""A kernel's parameters: a pointer for each operand and output, each matrix operand's free stride, and M.
+"""A kernel's parameters: a pointer for each operand and output, their free strides, and M.
 
 After those come each slotted output's position, length and strides, and the scratch memory of a split along K, or K
 itself.
@@ -20,10 +20,22 @@ class Buffer(NamedTuple):
     """An operand's role or an output's sink."""
     width: int
     transposed: bool = False
+    stacked: bool = False
 
     @property
     def strided(self) -> bool:
-        return self.role in ("a", "b", "tile")
+        return self.role in ("a", "b", "tile") or (self.role == "store" and self.stacked)
+
+    @property
+    def strides(self) -> dict[str, int]:
+        """The parameter for each axis whose stride is free."""
+        found = {f"{self.name}_stride": -1 if self.transposed else -2} if self.strided else {}
+        return found | ({f"{self.name}_segment": 0} if self.stacked else {})
+
+    @property
+    def start(self) -> str:
+        """An operand's address, for the tile at hand."""
+        return self.name + f" + segment * {self.name}_segment" * self.stacked
 
     @property
     def multiplied(self) -> bool:
@@ -32,28 +44,33 @@ class Buffer(NamedTuple):
     @property
     def per_row(self) -> bool:
         """Such a buffer is small, so its alignment is worth no kernel of its own."""
-        return self.role in ("row", "partials", "blocks", "row_sum", "row_logsumexp")
+        return self.role in ("row", "partials", "segments", "blocks", "row_sum", "row_logsumexp")
 
     def block(self, tiling: Tiling) -> list[int]:
         """The box that a descriptor of this A or B operand copies, in the order of memory."""
         outer = tiling.rows if self.role == "a" else tiling.lanes
-        return [tiling.depth, outer] if self.transposed else [outer, tiling.depth]
+        return [1] * self.stacked + ([tiling.depth, outer] if self.transposed else [outer, tiling.depth])
 
 
 class Signature:
     def __init__(self, program: Program) -> None:
         self._program = program
         self.operands = [
-            Buffer(f"{operand.role}{i}", operand.dtype, operand.role, operand.width, operand.transposed)
+            Buffer(
+                f"{operand.role}{i}", operand.dtype, operand.role, operand.width, operand.transposed, operand.stacked
+            )
             for i, operand in enumerate(program.operands)
         ]
         outputs = [(part, output) for part in program.parts for output in part.outputs]
-        self.outputs = [Buffer(f"out{i}", out.dtype, out.sink, part.width) for i, (part, out) in enumerate(outputs)]
+        self.outputs = [
+            Buffer(f"out{i}", out.dtype, out.sink, part.width, stacked=program.stacks_output)
+            for i, (part, out) in enumerate(outputs)
+        ]
         self.buffers = self.operands + self.outputs
         self.skips = program.skips
 
     def names(self, tiling: Tiling) -> list[str]:
-        strides = [f"{buffer.name}_stride" for buffer in self.operands if buffer.strided]
+        strides = [name for buffer in self.buffers for name in buffer.strides]
         return [*(buffer.name for buffer in self.buffers), *strides, "M", *self.extras(tiling)]
 
     def extras(self, tiling: Tiling) -> dict[str, str]:
@@ -68,7 +85,7 @@ class Signature:
         heights = self._program.heights
 
         def stride(i: int, buffer: Buffer) -> int:
-            return 0 if not buffer.strided else heights.get(i, 0) if buffer.transposed else buffer.width
+            return 0 if not buffer.strides else heights.get(i, 0) if buffer.transposed else buffer.width
 
         return tuple(
             not buffer.per_row and stride(i, buffer) * ITEMSIZE[buffer.dtype] % VECTOR_BYTES == 0

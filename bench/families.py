@@ -27,7 +27,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from bench.tiny_models import LAYERS, tiny_batch, tiny_model
 from tests.support import Traced, step
 
-KINDS = ("rmsnorm", "layernorm", "rope", "gated", "activation", "residual", "loss")
+KINDS = ("rmsnorm", "layernorm", "rope", "gated", "activation", "experts", "residual", "loss")
 TOLERANCE = 1e-4
 _PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 _INTRODUCTION = f"""# Models

@@ -108,8 +108,6 @@ def tiny_model(family: str, **overrides: Any) -> torch.nn.Module:
         raise ValueError(f"the shrunk configuration still has {size:,} parameters")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    if model.config._experts_implementation == "grouped_mm":
-        model.set_experts_implementation("batched_mm")  # The other one's backward cannot be traced on the CPU.
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.is_floating_point():

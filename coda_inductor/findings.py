@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-Kind = Literal["rmsnorm", "layernorm", "residual", "gated", "activation", "rope", "loss", "mask", "attention", "rows"]
+Kind = Literal[
+    "rmsnorm", "layernorm", "residual", "gated", "activation", "rope", "loss", "mask", "attention", "rows", "experts"
+]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 ATTENTION_KINDS: frozenset[Kind] = frozenset(("mask", "attention"))
 """These go to other people's kernels."""

@@ -52,7 +52,7 @@ class Linear(NamedTuple):
     """
 
     weight: Held
-    """``[out, in]``, or ``[in, out]`` if `transposed`."""
+    """``[out, in]``, or ``[in, out]`` if `transposed`. Experts have a stack of those, and of biases."""
     bias: Held
     adapters: tuple[Adapter, ...]
     dtype: torch.dtype
@@ -65,6 +65,17 @@ class Linear(NamedTuple):
     def width(self) -> int:
         """Of its result, once prepared."""
         return self.weight.shape[0]
+
+
+@record
+class Routing(NamedTuple):
+    """Which experts each row goes through: those that it has `chosen`, or the one before whose end it lies."""
+
+    chosen: Held = None
+    weights: Held = None
+    """Both hold `per_token` values for each row, in any shape. A number that is no expert's chooses none."""
+    per_token: int = 1
+    ends: Held = None
 
 
 @record

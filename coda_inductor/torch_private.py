@@ -105,6 +105,12 @@ def is_operator(target: object) -> bool:
     return isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
 
 
+def is_grouped_product(target: object) -> bool:
+    """PyTorch's, or the op that transformers runs where that one does not take the dtype."""
+    names = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
+    return target is torch._grouped_mm or (is_operator(target) and str(target).removesuffix(".default") in names)
+
+
 def is_plain_example(value: torch.Tensor) -> bool:
     """Whether Dynamo's example stands for an ordinary strided tensor, outside any ``torch.func`` transform."""
     from torch._subclasses.fake_tensor import FakeTensor

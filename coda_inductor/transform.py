@@ -83,7 +83,7 @@ def transform(
     stack, `uniform` tells whether the others are built like it.
     """
     trials = Trials(target or options.kernels, search=search, skips="rows" not in options.disable)
-    unfused = options.disable >= set(KINDS) - {"attention", "rows"}
+    unfused = options.disable >= set(KINDS) - {"attention", "rows", "experts"}
     for _, body, callers in () if unfused else list(_bodies(module, "", (), set())):
         if set(callers) <= {CHECKPOINT, "invoke_subgraph"} and four_bit.respell(body.graph):
             body.recompile()
@@ -180,5 +180,4 @@ def _differentiates_twice(graph: Graph) -> bool:
 
 
 def _refuse(found: Matches, reason: str) -> list[Declined]:
-    matches: list[Any] = [*found.projections, *found.residuals]
-    return Refusal(TRANSFORM, reason).declining(*(site for match in matches for site in match.sites))
+    return Refusal(TRANSFORM, reason).declining(*(site for match in found.all for site in match.sites))

@@ -16,7 +16,7 @@ from coda_inductor.transform import Transformed
 
 
 class Estimate(NamedTuple):
-    """In bytes, at the traced sizes, and over the fused regions alone."""
+    """In bytes, at the traced sizes, and over the fused regions alone, without experts."""
 
     forward_traffic_before: int = 0
     forward_traffic_after: int = 0
@@ -24,13 +24,17 @@ class Estimate(NamedTuple):
 
 
 def estimate(snapshot: Snapshot, transformed: Transformed) -> Estimate:
-    owners = snapshot.owners(transformed)
+    owners = {step: record for step, record in snapshot.owners(transformed).items() if not _is_grouped(record)}
     regions: dict[int, list[Step]] = defaultdict(list)
     for step, record in owners.items():
         regions[id(record)].append(step)
     after = sum(_fused_traffic(steps, owners) for steps in regions.values())
     kept = (step for step in owners if not (transformed.checkpointed and step.body))
     return Estimate(_unfused_traffic(snapshot, owners), after, _recomputed(kept, owners))
+
+
+def _is_grouped(record: Record) -> bool:
+    return any(launch.program.segmented for launch in record.forward)
 
 
 def _unfused_traffic(snapshot: Snapshot, owners: dict[Step, Record]) -> int:

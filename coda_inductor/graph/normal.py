@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_aggregate
 
 from coda_inductor import torch_private as private
+from coda_inductor.graph import indexing
 from coda_inductor.graph.effects import modes
 from coda_inductor.graph.memory import Memory, fills_its_memory, is_hook
 from coda_inductor.graph.nodes import example, is_pure, run
@@ -75,7 +76,8 @@ def _is_movable(node: Node, memory: Memory) -> bool:
 
 def _write_out_of_place(graph: Graph, memory: Memory) -> bool:
     """A write to an intermediate, whose old value nothing reads any more, gets a result of its own."""
-    mode, done = modes(graph), set[Node]()
+    mode, done, replaced = modes(graph), set[Node](), list[Node]()
+    routes = any(call.name == "grouped_mm" for call in memory.calls.values())
     for node in reversed(list(graph.nodes)):
         target: Any = next(iter(node.all_input_nodes), None)
         if not (is_tensor(target) and node in memory.writers(target) and private.is_plain_example(example(target))):
@@ -85,12 +87,14 @@ def _write_out_of_place(graph: Graph, memory: Memory) -> bool:
         untracked = mode[node].grad is False and example(target).requires_grad
         if untracked or not _is_private(node, target, aliases, memory, done):
             continue
-        if result := _out_of_place(node, target) or _on_a_copy(node, target):
+        result = _out_of_place(node, target) or (_moved_rows(node, target) if routes else None)
+        replaced += [node] if result else []
+        if result := result or _on_a_copy(node, target):
             for old in (alias for alias in aliases if alias <= node and _is_same(alias, target)):
                 old.replace_all_uses_with(result, lambda user, result=result: user > result)  # type: ignore[misc]
             _give_new_memory([result, *(alias for alias in aliases if alias >= node)], example(target))
             done.add(node)
-    for node in (node for node in done if memory.calls[node].in_place):
+    for node in replaced:
         graph.erase_node(node)
     return bool(done)
 
@@ -112,6 +116,16 @@ def _out_of_place(node: Node, target: Node) -> Node | None:
         if dtype(result) != dtype(target) or call.name not in _NEVER_AUTOCAST:
             result = graph.call_method("to", (result, dtype(target)))
     result.meta.update(node.meta)
+    return result
+
+
+def _moved_rows(node: Node, target: Node) -> Node | None:
+    """The same for a scatter, which only the pattern of experts reads."""
+    if (call := indexing.functional(node, target)) is None:
+        return None
+    with node.graph.inserting_before(node):
+        result = node.graph.call_method(*call, node.kwargs)
+    result.meta.update(node.meta, example_value=example(target))
     return result
 
 

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from coda_inductor.epilogue.program import UNARY
+from coda_inductor.torch_private import is_grouped_product
 
 _REQUIRED = object()
 
 
-def _takes(*required: str, **defaults: Any) -> dict[str, Any]:
+def takes(*required: str, **defaults: Any) -> dict[str, Any]:
     return dict.fromkeys(required, _REQUIRED) | defaults
 
 
@@ -24,49 +25,50 @@ _ACTIVATIONS = ("relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmo
 _BINARY = ("mul", "maximum", "minimum", "lt", "le", "gt", "ge", "matmul")
 _LEGACY_LOSS = {"weight": None, "size_average": None, "ignore_index": -100, "reduce": None, "reduction": "mean"}
 SIGNATURES: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(_UNARY, _takes("input")),
-    **dict.fromkeys(_ACTIVATIONS, _takes("input", inplace=False)),
-    **dict.fromkeys(_BINARY, _takes("input", "other")),
-    **dict.fromkeys(("add", "sub"), _takes("input", "other", alpha=1)),
-    "div": _takes("input", "other", rounding_mode=None),
-    "pow": _takes("input", "exponent"),
-    "where": _takes("condition", "input", "other"),
-    "clamp": _takes("input", min=None, max=None),
-    "clamp_min": _takes("input", "min"),
-    "clamp_max": _takes("input", "max"),
-    "gelu": _takes("input", approximate="none"),
-    "elu": _takes("input", alpha=1.0, inplace=False),
-    "leaky_relu": _takes("input", negative_slope=0.01, inplace=False),
-    "hardtanh": _takes("input", min_val=-1.0, max_val=1.0, inplace=False),
-    "softplus": _takes("input", beta=1.0, threshold=20.0),
-    "dropout": _takes("input", p=0.5, training=True, inplace=False),
-    "linear": _takes("input", "weight", bias=None),
-    "addmm": _takes("input", "mat1", "mat2", beta=1, alpha=1),
-    "mean": _takes("input", dim=None, keepdim=False, dtype=None),
-    "sum": _takes("input", dim=None, keepdim=False, dtype=None),
-    "var": _takes("input", dim=None, unbiased=True, keepdim=False, correction=None),
-    "rms_norm": _takes("input", "normalized_shape", weight=None, eps=None),
-    "layer_norm": _takes("input", "normalized_shape", weight=None, bias=None, eps=1e-5, cudnn_enable=True),
-    "cat": _takes("tensors", dim=0),
-    "stack": _takes("tensors", dim=0),
-    "repeat_interleave": _takes("input", "repeats", dim=None),
-    "flip": _takes("input", "dims"),
-    "roll": _takes("input", "shifts", dims=None),
-    "transpose": _takes("input", "dim0", "dim1"),
-    "narrow": _takes("input", "dim", "start", "length"),
-    "split": _takes("input", "sizes", dim=0),
-    "chunk": _takes("input", "sizes", dim=0),
-    "tensor_split": _takes("input", "sizes", dim=0),
-    "unbind": _takes("input", dim=0),
-    "gather": _takes("input", "dim", "index"),
-    "logsumexp": _takes("input", "dim", keepdim=False),
-    "log_softmax": _takes("input", dim=None, _stacklevel=3, dtype=None),
-    "softmax": _takes("input", dim=None, _stacklevel=3, dtype=None),
-    "masked_fill": _takes("input", "mask", "value"),
-    "bmm": _takes("input", "mat2"),
-    "baddbmm": _takes("input", "batch1", "batch2", beta=1, alpha=1),
-    "nll_loss": _takes("input", "target", **_LEGACY_LOSS),
-    "cross_entropy": _takes("input", "target", **_LEGACY_LOSS, label_smoothing=0.0),
+    **dict.fromkeys(_UNARY, takes("input")),
+    **dict.fromkeys(_ACTIVATIONS, takes("input", inplace=False)),
+    **dict.fromkeys(_BINARY, takes("input", "other")),
+    **dict.fromkeys(("add", "sub"), takes("input", "other", alpha=1)),
+    "div": takes("input", "other", rounding_mode=None),
+    "pow": takes("input", "exponent"),
+    "where": takes("condition", "input", "other"),
+    "clamp": takes("input", min=None, max=None),
+    "clamp_min": takes("input", "min"),
+    "clamp_max": takes("input", "max"),
+    "gelu": takes("input", approximate="none"),
+    "elu": takes("input", alpha=1.0, inplace=False),
+    "leaky_relu": takes("input", negative_slope=0.01, inplace=False),
+    "hardtanh": takes("input", min_val=-1.0, max_val=1.0, inplace=False),
+    "softplus": takes("input", beta=1.0, threshold=20.0),
+    "dropout": takes("input", p=0.5, training=True, inplace=False),
+    "linear": takes("input", "weight", bias=None),
+    "addmm": takes("input", "mat1", "mat2", beta=1, alpha=1),
+    "mean": takes("input", dim=None, keepdim=False, dtype=None),
+    "sum": takes("input", dim=None, keepdim=False, dtype=None),
+    "var": takes("input", dim=None, unbiased=True, keepdim=False, correction=None),
+    "rms_norm": takes("input", "normalized_shape", weight=None, eps=None),
+    "layer_norm": takes("input", "normalized_shape", weight=None, bias=None, eps=1e-5, cudnn_enable=True),
+    "cat": takes("tensors", dim=0),
+    "stack": takes("tensors", dim=0),
+    "repeat_interleave": takes("input", "repeats", dim=None),
+    "flip": takes("input", "dims"),
+    "roll": takes("input", "shifts", dims=None),
+    "transpose": takes("input", "dim0", "dim1"),
+    "narrow": takes("input", "dim", "start", "length"),
+    "split": takes("input", "sizes", dim=0),
+    "chunk": takes("input", "sizes", dim=0),
+    "tensor_split": takes("input", "sizes", dim=0),
+    "unbind": takes("input", dim=0),
+    "gather": takes("input", "dim", "index"),
+    "logsumexp": takes("input", "dim", keepdim=False),
+    "log_softmax": takes("input", dim=None, _stacklevel=3, dtype=None),
+    "softmax": takes("input", dim=None, _stacklevel=3, dtype=None),
+    "masked_fill": takes("input", "mask", "value"),
+    "bmm": takes("input", "mat2"),
+    "grouped_mm": takes("input", "mat2", offs=None, bias=None, out_dtype=None),
+    "baddbmm": takes("input", "batch1", "batch2", beta=1, alpha=1),
+    "nll_loss": takes("input", "target", **_LEGACY_LOSS),
+    "cross_entropy": takes("input", "target", **_LEGACY_LOSS, label_smoothing=0.0),
 }
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "train": "training"} | dict.fromkeys(
     ("split_size", "split_size_or_sections", "split_sizes", "chunks", "sections", "indices"), "sizes"
@@ -109,14 +111,16 @@ def name_of(node: Node) -> str:
         return str(node.target)
     if node.op != "call_function":
         return ""
+    if is_grouped_product(node.target):
+        return "grouped_mm"
     return str(node.args[1]) if node.target is getattr else _FUNCTIONS.get(node.target, "")
 
 
-def bind(node: Node, name: str) -> dict[str, Any] | None:
+def bind(node: Node, name: str, signature: dict[str, Any] | None = None) -> dict[str, Any] | None:
     """Every parameter's value, or None if the arguments do not fit the signature or an axis is not a constant."""
-    signature, given = SIGNATURES[name], list(node.args)
+    signature, given = signature or SIGNATURES[name], list(node.args)
     if name == "where" and node.op == "call_method":
-        signature = _takes("input", "condition", "other")
+        signature = takes("input", "condition", "other")
     keywords = {_KEYWORDS.get(keyword, keyword): value for keyword, value in node.kwargs.items()}
     if len(given) > len(signature) or not keywords.keys() <= signature.keys():
         return None

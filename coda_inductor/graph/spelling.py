@@ -95,6 +95,8 @@ def _simplify(node: Node, call: Call) -> Call:
             return Call("reshape", {"input": call.input})
         case "div" if call["rounding_mode"] is not None:
             return OPAQUE
+        case "grouped_mm" if call["offs"] is None or call["bias"] is not None:
+            return OPAQUE
         case "square":
             return replace(call, name="pow", args=call.args | {"exponent": 2})
         case "clamp_min" | "clamp_max":

@@ -92,6 +92,8 @@ class Flow:
         others = tree.find(regions.with_rows(region, lambda _: None), Node)
         if len(streams) > 1 or not all(in_order) or set(read) & set(others) or not long(tokens, range(len(tokens))):
             raise refusal(node, "reads rows in another order than the attention does")
+        if not regions.routes_by_token(region):
+            raise refusal(node, "shares its rows out by their position")
         if regions.is_head(region) and region.input.norm and not hint(region.input.norm.eps) > 0:
             raise refusal(node, "has a norm with no eps")
         (self.heads if regions.is_head(region) else self.regions).append((scope, node))

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
 from coda_inductor.attention.axes import from_heads, in_heads, laid_out
 from coda_inductor.attention.inserted import copy_heads
 from coda_inductor.findings import Refusal
+from coda_inductor.graph.indexing import read
 from coda_inductor.graph.nodes import describe, example, source, torch_name
 from coda_inductor.graph.spelling import Call, spell
 from coda_inductor.graph.values import dtype, equal, hint, is_number, is_tensor, same_shape, shape
@@ -22,7 +24,19 @@ _EVERYWHERE = frozenset(
     """.split()  # noqa: SIM905
 )
 """Elementwise, and finite on finite numbers, as their slopes are. A skipped row's NaN would spoil a gradient."""
-_ALONG = ("mean", "sum", "var", "softmax", "log_softmax", "logsumexp", "cat", "stack", "repeat_interleave", "pieces")
+_ALONG: tuple[str, ...] = (
+    "mean",
+    "sum",
+    "var",
+    "softmax",
+    "log_softmax",
+    "logsumexp",
+    "cat",
+    "stack",
+    "repeat_interleave",
+    "pieces",
+)
+_ALONG += ("topk", "gather")
 
 
 class Rows(NamedTuple):
@@ -52,6 +66,8 @@ def call_of(node: Node) -> Call:
         dims = order if node.target is in_heads else tuple(map(order.index, range(4)))  # type: ignore
         return Call("permute", {"input": x, "dims": dims})
     call = spell(node)
+    if call.name == "opaque" and (top := read(node)).name in ("topk", "item"):
+        return top
     if call.name == "cat":  # An empty cache.
         full = [each for each in call["tensors"] if not equal(example(each).numel(), 0)]
         alone = len(full) == 1 and dtype(full[0]) == dtype(node)
@@ -70,6 +86,8 @@ def through(node: Node, call: Call, known: Mapping[Node, Rows]) -> Rows | None:
         return None
     x, rows = operands[0], known[operands[0]]
     own = Rows(rows.stream, rows.axes)
+    if call.name == "item":
+        return own
     same = rows._replace(origin=rows.origin if is_tensor(node) and _tracked(node) == _tracked(x) else None)
     match call.name:
         case "reshape" if (axes := reshaped(rows.axes, shape(x), shape(node))) is not None:
@@ -88,10 +106,26 @@ def through(node: Node, call: Call, known: Mapping[Node, Rows]) -> Rows | None:
             if max(rows.axes) < len(shape(x)) - len(call["normalized_shape"]):
                 return own
         case name if name in _ALONG and (axes := _along(node, call, operands, known)) is not None:
-            return own._replace(axes=axes)
+            return own._replace(axes=axes, offset=call.name == "sum" and _holds_the_likeliest(x, call["dim"]))
         case name if name in _EVERYWHERE or name in ("div", "pow", "sqrt", "rsqrt", "log", "reciprocal"):
             return _elementwise(node, call, operands, known)
     raise refusal(node)
+
+
+def _holds_the_likeliest(node: Node, dim: object) -> bool:
+    """Whether it is a softmax along `dim`, its last axis, or the largest values of one, as a router's weights are."""
+    call = call_of(node)
+    if call.name in ("cast", "reshape") and same_shape(shape(node), shape(call.input)):
+        return dtype(node) != torch.float16 and _holds_the_likeliest(call.input, dim)
+    if call.name == "item":
+        top = read(call.input)
+        largest = call["which"] == 0 and top.name == "topk" and top["largest"] is True and _is_positive(top["k"])
+        return largest and _is_last(node, dim) and _holds_the_likeliest(top.input, top["dim"])
+    return call.name == "softmax" and _is_last(node, dim) and _is_last(node, call["dim"])
+
+
+def _is_last(node: Node, dim: object) -> bool:
+    return dim in (-1, len(shape(node)) - 1)
 
 
 def _tracked(node: Node) -> bool:
@@ -123,7 +157,9 @@ def _along(node: Node, call: Call, operands: list[Node], known: Mapping[Node, Ro
         return tuple(axis + (axis >= dims[0]) for axis in axes)
     if any(dim in axes for dim in dims) or (call.name == "repeat_interleave" and is_tensor(call["repeats"])):
         return None
-    kept = call.name == "pieces" or len(shape(node)) == rank
+    if call.name == "gather" and not all(same_shape(sizes(shape(y), axes), sizes(shape(node), axes)) for y in operands):
+        return None
+    kept = call.name in ("pieces", "topk") or len(shape(node)) == rank
     return axes if kept else tuple(axis - sum(dim < axis for dim in dims) for axis in axes)
 
 

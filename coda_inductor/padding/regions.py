@@ -8,7 +8,7 @@ from torch.fx import Node
 from coda_inductor import tree
 from coda_inductor.graph.nodes import example, traced
 from coda_inductor.graph.values import shape
-from coda_inductor.operands import Adapter
+from coda_inductor.operands import Adapter, Routing
 from coda_inductor.padding.axes import Axes, leading
 from coda_inductor.reparam.algebra.branches import Extra
 from coda_inductor.reparam.algebra.join import Join
@@ -23,6 +23,7 @@ _BY_ROW: dict[type, tuple[str, ...]] = {
     Extra: ("tensor",),
     Rope: ("own", "cross"),
     Adapter: ("low",),
+    Routing: ("chosen", "weights"),
 }
 
 
@@ -33,6 +34,13 @@ def of(node: Node) -> Any:
 def is_head(region: Any) -> bool:
     """A head keeps its rows in place, so that its logits are stored once, as the caller gets them."""
     return isinstance(region, LossHead)
+
+
+def routes_by_token(region: Any) -> bool:
+    """Whether each of its routings can be cut down to some of the tokens."""
+    routings = tree.find(region, Routing)
+    flat = (len(shape(x)) < 2 and one.per_token > 1 for one in routings for x in tree.find(one, Node))
+    return all(one.ends is None for one in routings) and not any(flat)
 
 
 def with_rows(region: Any, function: Callable[[Node], Any]) -> Any:

@@ -67,6 +67,11 @@ GATE_PATH = Code(
     "The two sides of a gate are not the results of two plain linear layers that read the same rows.",
     "Let linear layers, with or without LoRA adapters, feed the gate directly.",
 )
+EXPERTS_PATH = Code(
+    "experts-path",
+    "The grouped products with the same offsets are not one or two layers, an elementwise function, and a last layer.",
+    "Keep adapters, norms and dropout out from between the experts' layers.",
+)
 DROPOUT = Code(
     "active-dropout",
     "Dropout lies between the linear layer and the residual add.",

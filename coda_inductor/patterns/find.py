@@ -12,6 +12,7 @@ from coda_inductor.graph.survey import Survey
 from coda_inductor.graph.values import shape
 from coda_inductor.patterns.branches import Branches
 from coda_inductor.patterns.census import Census
+from coda_inductor.patterns.experts.match import find_experts
 from coda_inductor.patterns.layers.linears import find_layers, rows_of
 from coda_inductor.patterns.layers.norms import find_norms
 from coda_inductor.patterns.ledger import Ledger
@@ -27,11 +28,12 @@ def find(graph: Graph, memory: Memory, disabled: frozenset[Kind] = frozenset()) 
     search = _Search(survey, ledger)
     projections = search.with_tails(search.projections())
     residuals = search.residuals(projections)
+    experts = find_experts(survey, [x.cover for x in projections] + [x.cover for x in residuals], ledger)
     census, fused = Census(survey, search.layers.by_output, search.norms, ledger), _nodes(projections)
     search.report_unused_norms(projections, residuals, census)
     census.report(fused)
     matches = tuple(_counted(found, census, fused) for found in projections)
-    return Matches(matches, tuple(residuals), tuple(ledger.declined))
+    return Matches(matches, tuple(residuals), tuple(experts), tuple(ledger.declined))
 
 
 def _counted(found: Projection, census: Census, fused: set[Node]) -> Projection:

@@ -20,7 +20,7 @@ class Ledger:
     """Why a layer's rotation is not matched, by its result. The census makes one site of an attention's."""
 
     def wants(self, kind: Kind) -> bool:
-        return kind not in self.disabled
+        return kind not in self.disabled and not (kind == "experts" and self.disabled >= {"gated", "activation"})
 
     def decline(self, kind: Kind, source: Source, refusal: Refusal, nodes: Iterable[Node] = ()) -> None:
         self.explained.update(nodes)

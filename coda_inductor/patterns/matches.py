@@ -17,7 +17,7 @@ from torch.fx import Node
 from coda_inductor.epilogue.program import Formula, Pairing, Role
 from coda_inductor.findings import Declined, Kind, Site, Source
 from coda_inductor.graph.barriers import Cover
-from coda_inductor.operands import Factor, Linear, LossTerm, Norm, Number, PerRow
+from coda_inductor.operands import Factor, Linear, LossTerm, Norm, Number, PerRow, Routing
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,10 +200,44 @@ class Residual:
         return [("residual", self.source), *([(self.norm.kind, self.norm.source)] if self.norm else [])]
 
 
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """Stacks of `linears`, a formula of their results, and a stack for a `tail`, on rows that `routing` shares out.
+
+    Where one layer gives the formula two arguments, those take turns in its columns.
+    """
+
+    input: Node
+    routing: Routing
+    linears: tuple[Linear, ...]
+    formula: Formula
+    tail: Layer
+    """Its output is each row's sum, and its cover that of the whole match but for the residual."""
+    source: Source
+    residual: Residual | None = None
+
+    @property
+    def output(self) -> Node:
+        return (self.residual or self.tail).output
+
+    @property
+    def cover(self) -> Cover:
+        return (self.residual or self.tail).cover
+
+    @property
+    def sites(self) -> list[Site]:
+        return [("experts", self.source), *(self.residual.sites if self.residual else ())]
+
+
 @dataclass(frozen=True)
 class Matches:
     """In graph order."""
 
     projections: tuple[Projection, ...]
     residuals: tuple[Residual, ...]
+    experts: tuple[Experts, ...]
     declined: tuple[Declined, ...]
+
+    @property
+    def all(self) -> list[Projection | Residual | Experts]:
+        return [*self.projections, *self.residuals, *self.experts]

@@ -40,6 +40,8 @@ ROTATIONS = [  # each with the width of its tables
     (4, "torch.cat(({0}[..., :4] * {1} + torch.cat((-{0}[..., 2:4], {0}[..., :2]), -1) * {2}, {0}[..., 4:]), -1)"),
     (4, "torch.view_as_real(torch.view_as_complex({0}.unflatten(-1, (4, 2))) * {1}).flatten(3)"),
 ]
+GATHERS = ["{0}[{1}]", "{0}.index_select(0, {1})", "torch.gather({0}, 0, {1}.reshape(-1, 1).expand(-1, 8))"]
+UNSORTS = ["{0}[{1}.argsort()]", "torch.zeros_like({0}).index_copy_(0, {1}, {0})"]
 LOSSES = [
     "F.cross_entropy({0}.flatten(0, 1), {1}.flatten(), ignore_index=3, reduction='{2}')",
     "F.cross_entropy({0}.transpose(1, 2), {1}, reduction='{2}', label_smoothing={3})",
@@ -70,9 +72,9 @@ class Block:
 def write(pick):
     writer = _Writer(pick)
     h = writer.let(f"{writer.tensor('x', 'rows', 'length', 8)} * 1.5")
-    stages = pick(["m", "h", "a", "m", "h", "mh", "mm", "mh", "am", "aa"])
+    stages = pick(["m", "h", "a", "m", "h", "mh", "mm", "mh", "am", "aa", "e", "e", "ae", "ee"])
     for stage in stages:
-        h = {"m": writer.mlp, "a": writer.attention, "h": writer.head}[stage](h)
+        h = {"m": writer.mlp, "a": writer.attention, "h": writer.head, "e": writer.experts}[stage](h)
     writer.block.results.append(h)
     return writer.block
 
@@ -170,6 +172,42 @@ class _Writer(ast.NodeTransformer):
         if up:
             y = self.let(self.pick(["{0} * {1}", "{1} * {0}", "{0} * ({1} + 1)"]).format(y, *up))
         return self.residual(h, y) if self.pick([True, True, False]) else self.let(f"{y}.flip(1)")
+
+    def experts(self, h):
+        x, count = self.let(f"{self.normed(h)}.view(-1, 8)"), self.pick([2, 1, 8])
+        top = self.let(f"F.linear({x}, {self.tensor('weight', 8, 8)}).softmax(-1).topk({count}, -1)")
+        weights, chosen = self.let(f"{top}[0]"), self.let(f"{top}[1].reshape(-1)")
+        if self.pick([True, False]):
+            sort = self.let(f"torch.sort({chosen})")
+            expert, order = self.let(f"{sort}[0]"), self.let(f"{sort}[1]")
+        else:
+            order = self.let(f"torch.argsort({chosen}, stable=True)")
+            expert = self.let(f"{chosen}[{order}]")
+        ends = self.let(f"torch.histc({chosen}.float(), bins=8, min=0, max={self.pick([7, 8])}).cumsum(0).int()")
+        token = self.let(self.pick([f"{order} // {count}", f"torch.div({order}, {count}, rounding_mode='floor')"]))
+        rows = self.let(self.pick(GATHERS).format(x, token))
+
+        def grouped(rows, width=8):
+            stacks = [self.tensor("weight", 8, 8, width), f"{self.tensor('weight', 8, width, 8)}.transpose(1, 2)"]
+            bias = self.pick(["", f" + {self.tensor('weight', 8, width)}[{expert}]"])
+            return self.let(f"grouped_mm({rows}, {self.pick(stacks)}, {ends}){bias}")
+
+        form = self.pick(["halves", "separate", "turns", "ungated"])
+        if form in ("halves", "turns"):
+            z = grouped(rows, 16)
+            gate, *up = (self.let(f"{z}[:, {cut}]") for cut in ((":8", "8:") if form == "halves" else ("::2", "1::2")))
+        else:
+            gate, *up = (grouped(rows) for _ in range(1 + (form == "separate")))
+        y = grouped(self.let(" * ".join([f"({self.pick(ACTIVATIONS).format(gate)})", *up])))
+        weighted = f"{y} * {weights}.reshape(-1)[{order}].unsqueeze(-1)"
+        sums = [
+            f"({self.pick(UNSORTS).format(y, order)}.view(-1, {count}, 8) * {weights}[..., None]).sum(1)",
+            f"({weighted})[{order}.argsort()].view(-1, {count}, 8).sum(-2)",
+            f"torch.zeros_like({x}).index_add_(0, {token}, {weighted})",
+        ]
+        self.block.kinds.update(["experts", "residual"])
+        y = self.let(f"{self.pick(sums)}.view({h}.shape)")
+        return self.let(self.pick(SUMS).format(h, y, self.number(0.3)))
 
     def attention(self, h):
         if self.rotation is None:  # Layers share their tables.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from extension import quietly_lower
+from routed import grouped_mm
 from torch.utils.checkpoint import checkpoint
 
 
@@ -42,7 +43,7 @@ class Caller(NamedTuple):
 
 def define(source):
     scope = {"torch": torch, "F": F, "checkpoint": checkpoint, "Reversed": Reversed, "doubled": lambda x: x * 2}
-    scope["quietly_lower"] = quietly_lower
+    scope |= {"quietly_lower": quietly_lower, "grouped_mm": grouped_mm}
     exec(source, scope)
     return scope["block"]
 

@@ -55,6 +55,15 @@ class Join(NamedTuple):
         (computed,) = runner.launch(results | self.next.results(h.round(self.dtype), self.dtype, pivot))
         return computed["h"], self.next.state(computed, linear.width, pivot), measured
 
+    def added(self, y: Tensor) -> Tensor:
+        """The sum in plain PyTorch, for a `y` that a pass makes. It has no norm."""
+        return (y * self.scale + self.residual).to(self.dtype)
+
+    def through(self, gradients: Gradients, dh: Tensor) -> Tensor:
+        """The gradient of that `y`."""
+        gradients.add(self.residual, dh)
+        return dh if is_constant(self.scale, 1) else precise(dh) * self.scale
+
     def _pivot(self, linear: Linear) -> Tensor:
         """All of the new rows' means that is known before the GEMM. Taking it out first keeps a large mean harmless."""
         mean = precise(self.residual).mean(1) if self.mean is None else self.mean

@@ -21,6 +21,7 @@ from coda_inductor.reparam.algebra.join import Join
 from coda_inductor.reparam.algebra.losses import LossTerms
 from coda_inductor.reparam.algebra.norm import Input, Next
 from coda_inductor.reparam.algebra.rope import Rope, Table
+from coda_inductor.reparam.regions.experts import Experts
 from coda_inductor.reparam.regions.head import LossHead
 from coda_inductor.reparam.regions.mlp import Mlp
 from coda_inductor.reparam.regions.projection import Projection
@@ -87,6 +88,12 @@ def of_projection(
         raise Refusal(SECOND_READER, "the norm's result is also an operand of the layers that read it")
     cover = match.cover | residual.cover if residual else match.cover
     return Candidate(_numbered(region), (*outputs, *match.normed), found, cover)
+
+
+def of_experts(match: matches.Experts) -> Candidate:
+    join = _join(match.residual, None) if match.residual else None
+    parts = (match.routing, match.linears, match.formula, match.tail.linear, join, layout(match.output))
+    return Candidate(Experts(Input(match.input), *parts), (match.output,), match.sites, match.cover)
 
 
 def _numbered(region: Any) -> Any:

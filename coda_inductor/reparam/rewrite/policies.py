@@ -89,7 +89,9 @@ def _work(op: Any, args: tuple[Any, ...]) -> str | None:
     name = getattr(op, "__name__", "").partition(".")[0]
     if "attention" in name:
         return "attention"
-    if op is torch.ops.coda.launch.default:
+    if private.is_grouped_product(op):
+        return str(private.number_hint(args[1].shape[-2]))
+    if op in (torch.ops.coda.launch.default, torch.ops.coda.evaluate.default):
         program = Program.loads(args[1])
         return str(program.operands[program.a[0]].width) if program.a else None
     return str(private.number_hint(args[-1].shape[-2])) if name in ("mm", "addmm", "bmm") else None

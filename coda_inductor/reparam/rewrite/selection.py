@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from coda_inductor.findings import Declined, Refusal, Site
 from coda_inductor.graph.barriers import check_draws
 from coda_inductor.graph.nodes import example, storages
-from coda_inductor.patterns.matches import Branch, Map, Matches, Plain, Projection, Residual
+from coda_inductor.patterns.matches import Branch, Experts, Map, Matches, Plain, Projection, Residual
 from coda_inductor.reparam.rewrite import candidates, returned_logits
 from coda_inductor.reparam.rewrite.candidates import Candidate
 from coda_inductor.reparam.rewrite.trial import Trial, Trials
@@ -29,11 +29,12 @@ def select(
 ) -> tuple[list[Choice], list[Declined]]:
     """The sites in graph order, and what was dropped. The graph is not changed."""
     selection = _Selection(graph, found, trials, root, lazy, same_random)
-    matches: list[Projection | Residual] = [*found.projections, *found.residuals]
     # From the end, because a sum makes the state only for a norm that has been accepted.
-    for match in sorted(matches, key=_start, reverse=True):
+    for match in sorted(found.all, key=_start, reverse=True):
         if isinstance(match, Projection):
             selection.projection(match)
+        elif isinstance(match, Experts):
+            selection.attempt(candidates.of_experts(match))
         elif match.layer.output not in selection.tails:
             selection.residual(match)
     return sorted(selection.chosen, key=lambda choice: min(choice[0].outputs)), selection.declined[::-1]
@@ -44,7 +45,7 @@ def additions(node: Node) -> list[Node]:
     return [user for user in node.users if user.target in _ADDITIONS and "out" not in user.kwargs]
 
 
-def _start(match: Projection | Residual) -> Node:
+def _start(match: Projection | Residual | Experts) -> Node:
     return match.branches[0].layers[0].output if isinstance(match, Projection) else match.output
 
 
@@ -59,10 +60,13 @@ class _Selection:
         self._returned = storages(graph.output_node().all_input_nodes)
 
     def residual(self, match: Residual) -> None:
+        self.attempt(candidates.of_residual(match, self._normed.get(match.next_norm)))
+
+    def attempt(self, candidate: Candidate) -> None:
         try:
-            self._accept(candidates.of_residual(match, self._normed.get(match.next_norm)))
+            self._accept(candidate)
         except Refusal as refusal:
-            self.declined += [Declined(*site, refusal.code, refusal.reason) for site in match.sites]
+            self.declined += refusal.declining(*candidate.sites)
 
     def projection(self, match: Projection) -> None:
         refusals: dict[Site, Refusal] = {}

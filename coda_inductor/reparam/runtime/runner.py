@@ -13,21 +13,34 @@ from torch import Tensor
 from coda_inductor.epilogue.language import Result, gemm, store, tile
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering.choice import Target
-from coda_inductor.lowering.run import live_blocks, run, sum_over_blocks
+from coda_inductor.lowering.run import Stretch, live_blocks, run, sum_over_blocks, sum_over_segments
 from coda_inductor.reparam.runtime import ops as ops  # Importing it defines the ops.
 
 Results = dict[Hashable, Result]
+
+
+class Segments(NamedTuple):
+    """Of a list of live blocks, as a program reads them along the rows and along the depth."""
+
+    of_blocks: Tensor
+    edges: Tensor
 
 
 class Runner(NamedTuple):
     target: Target
     blocks: Tensor | None = None
     """The live blocks of rows. In the others nothing is read, and every result is zero."""
+    segments: Segments | None = None
+
+    @property
+    def plain(self) -> Runner:
+        """For expressions that Inductor should compile itself, on all rows."""
+        return Runner(Target("reference", None))
 
     @property
     def unfused(self) -> Runner:
         """For expressions that Inductor should compile itself, unless rows are skipped."""
-        return self if self.blocks is not None else self._replace(target=Target("reference", None))
+        return self if self.blocks is not None else self.plain
 
     def where_nonzero(self, tensors: Sequence[Tensor]) -> Runner:
         """One that skips the rows in which all of `tensors` are zero, if the target skips."""
@@ -36,7 +49,8 @@ class Runner(NamedTuple):
     def launch(self, *parts: Mapping[Hashable, Result]) -> list[dict[Hashable, Tensor]]:
         """One kernel, with each part's results by name. A part that asks for nothing costs nothing."""
         busy = [list(part.values()) for part in parts if part]
-        computed = iter(run(self.target, *busy, blocks=self.blocks) if busy else ())
+        segments = self.segments and self.segments.of_blocks
+        computed = iter(run(self.target, *busy, blocks=self.blocks, segments=segments) if busy else ())
         return [dict(zip(part, next(computed), strict=True)) if part else {} for part in parts]
 
     def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -56,6 +70,11 @@ class Runner(NamedTuple):
                 return sum_over_blocks(self.target, dz, x, self.blocks, into)
         dz, x = self._cleared(dz), self._cleared(x)
         return dz.t() @ x if into is None else torch.ops.coda.matmul_into(*into, dz.t(), x)
+
+    def sum_over_segments(self, dz: Tensor, x: Tensor, into: Stretch | None = None) -> Any:
+        """The same for each segment, as a stack."""
+        assert self.blocks is not None and self.segments is not None
+        return sum_over_segments(self.target, dz, x, self.blocks, self.segments.edges, into)
 
     def _cleared(self, x: Tensor) -> Tensor:
         """For a reader of all rows, since `x` may be scratch."""

@@ -1,0 +1,137 @@
+"""A mixture of experts: each token goes through some of many MLPs, and sums their results."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from coda_inductor.epilogue.derivative import gradients as derive
+from coda_inductor.epilogue.language import Expr, apply, row, row_sum, store, tile
+from coda_inductor.epilogue.program import Formula
+from coda_inductor.operands import Linear, Routing, precise
+from coda_inductor.reparam.algebra import stacks
+from coda_inductor.reparam.algebra.join import Join
+from coda_inductor.reparam.algebra.norm import Input
+from coda_inductor.reparam.algebra.preparation import Preparation
+from coda_inductor.reparam.algebra.route import Route
+from coda_inductor.reparam.algebra.stacks import Stacks
+from coda_inductor.reparam.regions.protocol import Returned
+from coda_inductor.reparam.runtime.differentiable import Forward, Gradients, differentiate
+from coda_inductor.reparam.runtime.layout import Layout
+from coda_inductor.reparam.runtime.runner import Results, Runner
+from coda_inductor.tree import record
+
+
+@record
+class Experts(NamedTuple):
+    """residual + sum over a token's experts e of w * (f(x W_e^T + b_e) V_e^T + c_e), with f in its GEMM's epilogue
+
+    Backward: the epilogue of da = dy V_e computes a = f(z) again, applies the derivative of f to w * da, and sums
+    a * da, which with dy . c_e is the gradient of w. So only x and z are saved.
+    """
+
+    input: Input
+    routing: Routing
+    linears: tuple[Linear, ...]
+    formula: Formula
+    """With more arguments than there are layers, those take turns in the columns, and it runs as a pass."""
+    tail: Linear
+    join: Join | None
+    layout: Layout
+
+    def apply(self, runner: Runner) -> Returned:
+        prepare, weights = Preparation(self), self.routing.weights
+        region = self._replace(
+            input=Input(prepare.rows(self.input.x)),
+            routing=self.routing._replace(
+                weights=weights if weights is None else weights.reshape(-1, self.routing.per_token)
+            ),
+            linears=tuple(stacks.prepared(linear, prepare) for linear in self.linears),
+            tail=stacks.prepared(self.tail, prepare),
+            join=self.join and self.join.prepared(prepare),
+        )
+        return Returned((self.layout.restore(differentiate(runner, region)),))
+
+    def deferred(self, *, lazy: bool = False) -> None:
+        return None
+
+    def forward(self, runner: Runner, gradients: Gradients) -> Forward:
+        x, dtype = self.input.x, self.tail.dtype
+        route = Route.of(self.routing, x.shape[0], int(self.tail.weight.shape[0]))
+        grouped, trained = route.runner(runner), self._reads_z(gradients)
+        products = Stacks(grouped, *self.linears).forward(x[route.token].to(dtype))
+        kept: Results = {i: store(z, dtype, scratch=True) for i, z in enumerate(products)}
+        if self._turns > 1:
+            (computed,) = grouped.launch(kept)
+            computed |= runner.plain.launch({"a": store(apply(self.formula, self._arguments([computed[0]])), dtype)})[0]
+        else:
+            a = store(apply(self.formula, [z.round(dtype) for z in products]), dtype, scratch=True)
+            (computed,) = grouped.launch((kept if trained else {}) | {"a": a})
+        (result,) = Stacks(grouped, self.tail).forward(computed.pop("a"))
+        y = route.of_tokens(grouped.launch({"y": store(result, dtype, scratch=True)})[0]["y"], self.routing.weights)
+        y = self.join.added(y) if self.join else y.to(self.layout.dtype)
+        saved = (route, tuple(computed.values()) if trained else ())
+        return Forward(y, (y,), saved, self.join.residual if self.join else None)
+
+    def backward(self, runner: Runner, gradients: Gradients, saved: Any, upstream: Any) -> None:
+        (route, zs), dy, x = saved, upstream, self.input.x
+        if dy is None:
+            return
+        dy = self.join.through(gradients, dy) if self.join else dy
+        route = route if runner.blocks is None else route.only(dy.any(1))
+        grouped, dtype = route.runner(runner), self.tail.dtype
+        dzs = self._through_tail(grouped, route, dy[route.token].to(dtype), zs, gradients)
+        if not dzs:
+            return
+        first = Stacks(grouped, *self.linears)
+        if gradients.wants(*(linear.bias for linear in self.linears)):
+            first.bias_gradients([route.of_experts(dz) for dz in dzs], gradients)
+        if gradients.wants(x):
+            (computed,) = grouped.launch({"dx": store(first.input_gradient(dzs), dtype, scratch=True)})
+            gradients.add(x, route.of_tokens(computed["dx"]))
+        if gradients.wants(*(linear.weight for linear in self.linears)):
+            # The compiler would else save the forward's copy of these rows.
+            first.weight_gradients(dzs, x[torch.ops.coda.after(route.token, dzs)].to(dtype), gradients)
+
+    def _through_tail(self, grouped: Runner, route: Route, dy: Tensor, zs: Any, gradients: Gradients) -> list[Tensor]:
+        """From the rows' unweighted `dy`: gives the tail and the weights their gradients, and returns those of z."""
+        tail, weights, dtype = Stacks(grouped, self.tail), self.routing.weights, self.tail.dtype
+        w = route.row_weights(weights, dy)
+        if gradients.wants(self.tail.bias):
+            tail.bias_gradients([route.of_experts(precise(dy) * w[:, None])], gradients)
+        if not self._reads_z(gradients):
+            return []
+        runner, da = grouped, tail.input_gradient([dy])
+        reaches_first = gradients.wants(self.input.x, self.linears)
+        if not reaches_first and not gradients.wants(weights):
+            runner = grouped.plain
+        elif self._turns > 1:
+            runner, da = grouped.plain, tile(grouped.launch({"da": store(da, dtype, scratch=True)})[0]["da"])
+        arguments = self._arguments(zs)
+        a = apply(self.formula, arguments)
+        slopes = derive(a, da * row(w), arguments) if reaches_first else []
+        results: Results = {i: store(dz, dtype, scratch=True) for i, dz in enumerate(slopes)}
+        if gradients.wants(self.tail.weight):
+            results["a"] = store(a * row(w), dtype, scratch=True)
+        if gradients.wants(weights):
+            results["w"] = row_sum(a * da)
+        (computed,) = runner.launch(results)
+        if "a" in computed:
+            tail.weight_gradients([dy], computed.pop("a"), gradients)
+        if (dw := computed.pop("w", None)) is not None:
+            gradients.add(
+                weights, route.of_choices(dw if self.tail.bias is None else dw + route.dot(dy, self.tail.bias))
+            )
+        dzs = list(computed.values())
+        return [torch.stack(dzs, -1).flatten(1)] if dzs and self._turns > 1 else dzs
+
+    def _arguments(self, zs: Sequence[Tensor]) -> list[Expr]:
+        return [tile(z[:, turn :: self._turns]) for z in zs for turn in range(self._turns)]
+
+    @property
+    def _turns(self) -> int:
+        return sum(op.name == "argument" for op in self.formula) // len(self.linears)
+
+    def _reads_z(self, gradients: Gradients) -> bool:
+        return gradients.wants(self.input.x, self.routing, self.linears, self.tail.weight)

@@ -20,6 +20,7 @@ from bench.workloads import Workload
 from coda_inductor.attention.kernels import choice, flash4
 from coda_inductor.findings import ATTENTION_KINDS, KINDS
 from coda_inductor.lowering import op
+from coda_inductor.lowering.codes import UNTRIED
 from coda_inductor.lowering.plan import FEW_ROWS
 from coda_inductor.measure import Step
 
@@ -49,7 +50,7 @@ class Contender:
             return "this batch needs its mask"
         if self.padding == "skip" and (workload.batch not in ("padded", "chat") or not workload.training):
             return "this batch has no padding to skip"
-        if (self.liger or self.kernels == "triton") and device.type != "cuda":
+        if (self.liger or self.kernels != "auto") and device.type != "cuda":
             return "needs a GPU"
         return None
 
@@ -89,12 +90,13 @@ class Contender:
         problems = [f"{kind} is disabled but fused" for kind in self.disabled if fused[kind]]
         spelled = self.spelled or workload.attention == "eager"
         for kind, count in _expected(workload, spelled, self.layerwise).items():
-            if not {kind, "mask" * (kind == "attention")} & set(self.disabled) and fused[kind] < count:
+            untried = declined[kind, UNTRIED.name]
+            if not {kind, "mask" * (kind == "attention")} & set(self.disabled) and fused[kind] + untried < count:
                 problems.append(f"{fused[kind]} {kind} fused, not {count}")
         problems += [f"declined [{code}]" for kind, code in declined if kind == "rows"]
         problems += [f"{name} failed" for name in choice.broken]
         hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-        cute = hopper and self.kernels == "auto" and workload.rows * workload.length > FEW_ROWS
+        cute = hopper and self.kernels != "triton" and workload.rows * workload.length > FEW_ROWS
         family = "reference" if device.type != "cuda" else "cute" if cute else "triton"
         if kernels - {family, "auto"} - ({"triton"} if family == "cute" else set()):
             problems.append(f"the report names {sorted(kernels)}, not {family}")
@@ -125,7 +127,7 @@ def _expected(workload: Workload, spelled: bool, layerwise: bool) -> dict[str, i
     layers = 1 if layerwise else config.num_hidden_layers
     counts = {"attention" if spelled else "mask": layers, "loss": int(workload.training)}
     counts |= {"rows": int(workload.training)}
-    counts |= {"rope" if hasattr(config, "num_local_experts") else "gated": layers}
+    counts |= dict.fromkeys(("rope", "experts") if workload.is_routed else ("gated",), layers)
     if config.model_type == "llama":
         counts |= {
             "rope": layers,
@@ -161,9 +163,11 @@ CONTENDERS = {
     "coda-spelled": Contender("coda", spelled=True),
     "coda-no-flash": Contender("coda", flash=False),
     "coda-no-rows": Contender("coda", disabled=("rows",)),
+    "coda-no-experts": Contender("coda", disabled=("experts",)),
     "coda-skip": Contender("coda", padding="skip"),
     "coda-lazy": Contender("coda", logits="lazy"),
     "coda-skip-lazy": Contender("coda", padding="skip", logits="lazy"),
     "coda-layers": Contender("coda", layerwise=True),
+    "coda-cute": Contender("coda", kernels="cute"),
     "coda-triton": Contender("coda", kernels="triton"),
 }

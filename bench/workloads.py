@@ -93,6 +93,34 @@ MODELS: dict[str, dict[str, Any]] = {
         "sliding_window": 128,
         "tie_word_embeddings": False,
     },
+    "Qwen3-30B-A3B with a small vocabulary": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 16384,
+        "hidden_size": 2048,
+        "intermediate_size": 768,
+        "moe_intermediate_size": 768,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": False,
+    },
+    "Mixtral-8x7B": {
+        "model_type": "mixtral",
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "tie_word_embeddings": False,
+    },
     **{
         f"Llama of width {width}": {
             "model_type": "llama",
@@ -260,6 +288,8 @@ WORKLOADS = {
     "long": replace(_1B, rows=1, length=32768, checkpointing=True),
     "gemma2": Workload("Gemma-2-2B", 2, 4096, attention="eager"),
     "oss-2l": Workload("gpt-oss-20b with a small vocabulary", 2, 4096, layers=2, attention="eager"),
+    "moe-4l": Workload("Qwen3-30B-A3B with a small vocabulary", 4, 4096, layers=4),
+    "mixtral-2l": Workload("Mixtral-8x7B", 4, 2048, layers=2),
 }
 SWEEP = {
     f"{width}@{tokens}": Workload(f"Llama of width {width}", max(1, tokens // 2048), min(tokens, 2048))

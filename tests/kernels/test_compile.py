@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 from support import sweep
 
+from bench import grouped
 from tests.kernels import cases
 
 pytest.importorskip("triton")
@@ -40,13 +41,18 @@ def deepened(name):
 
 
 @pytest.fixture(scope="module")
-def compile_case():
+def compile_program():
     """Compiles in another process, because one that has Triton's interpreter on cannot."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("TRITON_INTERPRET", raising=False)
             pool.submit(int).result()
-        yield lambda name, *args: pool.submit(binaries.compile_case, deepened(name), *args).result()
+        yield lambda *args: pool.submit(binaries.compile_case, *args).result()
+
+
+@pytest.fixture
+def compile_case(compile_program):
+    return lambda name, *args: compile_program(deepened(name), *args)
 
 
 def assert_fits_and_does_not_spill(compiled, capability):
@@ -62,6 +68,17 @@ def test_hopper_kernel_fits_and_its_mainloop_does_not_spill(compile_case, family
     compiled = compile_case(name, family, 90)
     assert "HGMMA" in compiled.sass
     assert "UTMALDG" in compiled.sass
+    assert_fits_and_does_not_spill(compiled, 90)
+
+
+@pytest.mark.parametrize("name", sweep(list(grouped.NAMES), quick=["gate_up", "gate_up_weights"]))
+@pytest.mark.parametrize("family", ["triton", "cute"])
+def test_a_grouped_kernel_fits_and_its_mainloop_does_not_spill(compile_program, family, name):
+    compiled = compile_program(grouped.shipped(grouped.SHAPES["moe"])[name].program, family, 90)
+    assert "HGMMA" in compiled.sass
+    assert (
+        "UTMALDG.3D" in compiled.sass or "UTMASTG.3D" in compiled.sass or (family, name[-7:]) == ("triton", "weights")
+    )
     assert_fits_and_does_not_spill(compiled, 90)
 
 

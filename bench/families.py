@@ -11,6 +11,7 @@ import copy
 import json
 import logging
 import multiprocessing
+import os
 import warnings
 import zlib
 from collections import Counter
@@ -186,6 +187,8 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if unknown := set(arguments.families) - set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         parser.error(f"transformers has no causal language model named {', '.join(sorted(unknown))}")
+    # On torch 2.11, Inductor's vector code for Mamba's backward writes past a buffer, under its own backend too.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     worker, outcomes = Worker(), {}
     for family in arguments.families or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         kept = arguments.resume and arguments.resume / f"{family}.json"

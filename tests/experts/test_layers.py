@@ -107,6 +107,24 @@ def test_what_is_no_gate_is_declined(activation, code):
     assert (backend.fused, backend.declined) == ({}, [("experts", code)])
 
 
+def test_a_second_reader_of_the_gate_declines_it():
+    class Watched(Routed):
+        def activation(self, gate, up):
+            self.seen = super().activation(gate, up).clone()
+            return self.seen
+
+    assert check(Watched().double(), *inputs(), backend=Rewritten()).declined == [("experts", "intermediate-returned")]
+
+
+def test_overwriting_the_tokens_before_the_backward_is_an_error():
+    model, (x, chosen, weights) = Routed().double(), inputs()
+    tokens = x.view(2, 20, 16) * 2
+    y = torch.compile(lambda x: model(x.flatten(0, 1), chosen, weights), backend=Traced())(tokens)
+    tokens.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_a_lone_grouped_product_is_declined():
     model = Routed().double()
     model.experts = lambda rows, ends: grouped_mm(rows, model.gate[:, :16], ends)

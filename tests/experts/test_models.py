@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from routed import routing
+from routed import grouped_mm, routing
 from support import Rewritten, Traced, assert_same, check, dumping, error, error_ratios, fused_in, step, sweep
 
 import coda_inductor
@@ -43,6 +43,18 @@ def test_choices_that_another_rank_serves_count_for_nothing(family):
     assert check(experts, x, chosen, weights, backend=Rewritten()).fused == {"experts": 1}
 
 
+def test_a_bias_that_reaches_rows_of_no_expert_is_declined():
+    def layer(x, chosen, first, last, bias):
+        expert, order = chosen.sort()
+        ends = torch.histc(expert.float(), bins=4, min=0, max=3).cumsum(0).int()
+        return grouped_mm(grouped_mm(x[order], first, ends).relu(), last, ends) + bias[expert.clamp(max=3)]
+
+    given = torch.randn(10, 8), torch.arange(10) % 5, torch.randn(4, 8, 8), torch.randn(4, 8, 8), torch.randn(4, 8)
+    backend = Rewritten()
+    torch.testing.assert_close(torch.compile(layer, backend=backend)(*given), layer(*given))
+    assert backend.declined == [("experts", "experts-path")]
+
+
 def test_experts_with_no_gate():
     experts = experts_of("qwen3_moe")
     experts.has_gate, experts.up_proj = False, torch.nn.Parameter(experts.gate_up_proj[:, :32].clone())
@@ -60,6 +72,16 @@ def test_a_gradient_has_its_weights_layout(transposed):
     assert check(experts, *given, backend=Rewritten()).fused == {"experts": 1}
     y = torch.compile(experts, backend=Rewritten())(*given)
     assert all(gradient.is_contiguous() for gradient in torch.autograd.grad(y.sum(), list(experts.parameters())))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="for Triton's interpreter")
+@pytest.mark.parametrize("family", sweep(TYPES[:2], quick=TYPES[1:2]))
+def test_triton_is_as_exact_as_eager(family):
+    experts, backend = experts_of(family, torch.bfloat16), Rewritten(kernels="triton")
+    given = torch.randn(150, 64, dtype=torch.bfloat16, requires_grad=True), *routing(150, dtype=torch.bfloat16)
+    ratios = error_ratios(experts, torch.compile(experts, backend=backend), *given)
+    assert max(ratios.values()) <= 1.25, ratios
+    assert [site.kernel for site in backend.results[0].fused if site.kind == "experts"] == ["triton"]
 
 
 def test_the_balancing_loss():
@@ -131,6 +153,17 @@ def test_layer_by_layer_with_checkpoints_and_varying_lengths(family, padding, tm
     assert not [
         site for graph in json.loads((tmp_path / "report.json").read_text())["graphs"] for site in graph["declined"]
     ]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", TYPES[:2])
+def test_disabled_experts_train_under_inductor(family, tmp_path):
+    experts = experts_of(family, torch.bfloat16)
+    given = torch.randn(200, 64, dtype=torch.bfloat16, requires_grad=True), *routing(200, dtype=torch.bfloat16)
+    compiled = torch.compile(experts, backend="coda", options={"coda.dump": tmp_path, "coda.disable": "experts"})
+    stock = step(experts, *given, call=torch.compile(experts))
+    assert_same(step(experts, *given, call=compiled), stock, 0)
+    assert fused_in(tmp_path) == [{}]
 
 
 @pytest.mark.long

@@ -14,6 +14,8 @@ from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from coda_inductor.lowering.op import Kernel, finish
 from tests.gpu.rig import DEVICE, FAMILIES, gpu
 from tests.kernels import cases
+from tests.kernels.test_segments import along_depth, along_rows, gate
+from tests.kernels.test_skipping import planned
 
 BY_NAME = {case.name: case for case in cases.CASES}
 GEMMS = [
@@ -76,6 +78,13 @@ def launch_as_planned(name, kernels, rows=None):
 @pytest.mark.parametrize("name", GEMMS)
 def test_a_gemm(name, kernels):
     launch_as_planned(name, kernels, BY_NAME[name].rows if kernels == "cute" else None)
+
+
+@pytest.mark.parametrize("kernels", FAMILIES)
+@pytest.mark.parametrize("along", ["rows", "depth"])
+def test_a_grouped_gemm(along, kernels):
+    program, operands = along_rows(gate, "0-0233") if along == "rows" else along_depth("0-0112")
+    launch(program, [x.cpu() for x in operands], planned(kernels, program, None))
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=gpu) for name in TRITON_ONLY])

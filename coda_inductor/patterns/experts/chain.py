@@ -1,7 +1,7 @@
 """The steps before and behind a grouped product: its gather, its bias, and the way back to the tokens."""
 
-from collections.abc import Container
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container
+from typing import NamedTuple
 
 from torch.fx import Node
 
@@ -38,15 +38,15 @@ class Chain:
         linear = Linear(weight, None, (), dtype(product), transposed=len(swaps) % 2 == 0)
         layer = Layer(linear, x, product, source(product), Cover.of([product], (x, weight), before))
         while node := self._next(layer.output):
-            if self._passes(layer.output, node):
-                layer = layer.extended(node, Cover.of([node]))
+            if self._is_neutral(node):
+                layer = self._extended(layer, node, Cover.of([node]))
             elif layer.linear.bias is None and (biased := self._biased(layer, node)):
                 layer = biased
             else:
                 break
         return layer
 
-    def gathered(self, rows: Node, reader: Node) -> tuple[Node, int, Cover] | None:
+    def gathered(self, rows: Node) -> tuple[Node, int, Cover] | None:
         """The tokens of which `rows` are the sorted choices, and how many choices each has."""
         call = read(rows)
         count = call.name == "take" and self._sorting.per_token(call["index"])
@@ -59,9 +59,7 @@ class Chain:
         state, weights = "sorted", None
         while node := self._next(value := tail.output):
             cover = Cover.of([node])
-            if self._passes(value, node, masks=state == "sorted") or (
-                state != "sorted" and self._survey.keeps_rows(node)
-            ):
+            if self._is_neutral(node) if state == "sorted" else self._keeps_rows(node):
                 pass
             elif weights is None and state != "summed" and (found := self._weighted(value, node, state == "sorted")):
                 weights, cover = found
@@ -71,8 +69,7 @@ class Chain:
                 state = "summed"
             else:
                 break
-            self.leaks.update([node] if value in self.leaks and not self._is_mask(node) else ())
-            tail = tail.extended(node, cover)
+            tail = self._extended(tail, node, cover)
         return (tail, weights) if state == "summed" else None
 
     def _biased(self, layer: Layer, node: Node) -> Layer | None:
@@ -128,11 +125,13 @@ class Chain:
         kept = (call["index"], call.input if call.name == "take" else call["source"])
         return [x for x in move.all_input_nodes if x not in kept]
 
-    def _passes(self, value: Node, node: Node, masks: bool = True) -> bool:
-        if self._survey.is_identity(node):
-            self.leaks.update([node] if value in self.leaks else ())
-            return True
-        return masks and self._is_mask(node)
+    def _extended(self, layer: Layer, node: Node, cover: Cover) -> Layer:
+        if layer.output in self.leaks and not self._is_mask(node):
+            self.leaks.add(node)
+        return layer.extended(node, cover)
+
+    def _keeps_rows(self, node: Node) -> bool:
+        return self._survey.is_identity(node) or self._survey.keeps_rows(node)
 
     def _is_neutral(self, node: Node) -> bool:
         return self._survey.is_identity(node) or self._is_mask(node)
@@ -142,7 +141,7 @@ class Chain:
         zeroes = call.name == "masked_fill" and is_number(call["value"]) and number(call["value"]) == 0
         return zeroes and same_shape(shape(node), shape(call.input)) and self._sorting.is_expertless(call["mask"])
 
-    def _origin(self, node: Node, reader: Node, through: Any) -> tuple[Node, list[Node]]:
+    def _origin(self, node: Node, reader: Node, through: Callable[[Node], bool]) -> tuple[Node, list[Node]]:
         return self._survey.origin(node, reader, lambda x: x not in self._taken.nodes and through(x))
 
     def _next(self, value: Node) -> Node | None:

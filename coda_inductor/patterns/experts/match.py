@@ -46,13 +46,8 @@ def find_experts(survey: Survey, covers: Collection[Cover], ledger: Ledger) -> l
 
 class _Site:
     def __init__(self, survey: Survey, offsets: Node, products: list[Node], taken: Taken, ledger: Ledger) -> None:
-        self._survey, self._offsets, self._products, self._taken, self._ledger = (
-            survey,
-            offsets,
-            products,
-            taken,
-            ledger,
-        )
+        self._survey, self._taken, self._ledger = survey, taken, ledger
+        self._offsets, self._products = offsets, products
         _check_products(survey, products)
         self._sorting = Sorting(survey, offsets, int(shape(offsets)[0]), shape(products[0])[0])
         self._chain = Chain(survey, self._sorting, taken)
@@ -72,22 +67,18 @@ class _Site:
             raise Refusal(codes.EXPERTS_PATH, f"{at(self._products[1])} reads other rows than the product before it")
         arguments, layers = self._arguments(first)
         known = dict.fromkeys(arguments)
-
-        def accept(node: Node) -> bool:
-            return is_elementwise(survey, node, known) and known.setdefault(node) is None
-
-        reached = set(survey.spread(arguments, accept))
-        if tail.input not in reached:
-            step = next(
-                (x for x in survey.spread(arguments, lambda x: x <= tail.input) if x not in reached), tail.input
-            )
+        for node in survey.spread(arguments, lambda node: is_elementwise(survey, node, known)):
+            known[node] = None
+        if tail.input not in (reached := known.keys() - arguments):
+            before = survey.spread(arguments, lambda node: node <= tail.input)
+            step = next((node for node in before if node not in reached), tail.input)
             raise Refusal(codes.EXPERTS_PATH, f"{at(step)} is no elementwise function of the first products")
         nodes = survey.cone(tail.input, reached)
         formula = express(survey, arguments, nodes)
         if differentiated(formula) != set(range(len(arguments))):
             raise Refusal(DETACH, f"a result of {at(self._products[0])} is unused, or only compared")
         cover = Cover.of([*arguments, *nodes], [self._offsets]).union(layer.cover for layer in first)
-        linears, tail = tuple(layer.linear for layer in layers), replace(tail, cover=cover | tail.cover)
+        linears, tail = tuple(layer.linear for layer in layers), replace(tail, cover=cover | tail.cover.unshared())
         return Experts(first[0].input, Routing(ends=self._offsets), linears, formula, tail, first[0].source)
 
     def _arguments(self, first: list[Layer]) -> tuple[list[Node], list[Layer]]:
@@ -103,15 +94,13 @@ class _Site:
         turns = [by_columns.get(range(start, width, 2)) for start in (0, 1)]
         halves = [x for x in turns if x and same_shape(shape(x), (shape(whole.output)[0], width // 2))]
         if len(halves) != 2:
-            raise Refusal(
-                codes.SPLIT, f"the readers of {at(whole.output)} do not take its halves, or every other column"
-            )
+            raise Refusal(codes.SPLIT, f"the readers of {at(whole.output)} take neither halves nor every other column")
         return halves, first
 
     def _routed(self, core: Experts) -> Experts | None:
         """From the tokens to their sums."""
         chosen = self._sorting.chosen
-        gathered = chosen and self._chain.gathered(core.input, self._products[0])
+        gathered = chosen and self._chain.gathered(core.input)
         combined = gathered and self._chain.combined(core.tail, gathered[1])
         if not gathered or not combined:
             return None
@@ -153,11 +142,8 @@ def _check_products(survey: Survey, products: list[Node]) -> None:
         call = survey[node]
         if len(shape(call.input)) != 2 or len(shape(call["mat2"])) != 3:
             raise Refusal(codes.EXPERTS_PATH, f"{at(node)} does not multiply rows by a stack of matrices")
-        if (
-            int(shape(call["mat2"])[0]) < 2
-            or equal(shape(node)[0], 0)
-            or not all(map(has_features, (node, call.input)))
-        ):
+        is_empty = equal(shape(node)[0], 0) or not (has_features(node) and has_features(call.input))
+        if is_empty or int(shape(call["mat2"])[0]) < 2:
             raise Refusal(codes.EXPERTS_PATH, f"{at(node)} has one expert, or is empty")
         if dtype(node) != dtype(products[0]) or dtype(call.input) != dtype(node):
             raise Refusal(codes.EXPERTS_PATH, f"{at(node)} runs in another dtype than its operands, or its neighbours")

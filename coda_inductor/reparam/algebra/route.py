@@ -44,11 +44,12 @@ class Route(NamedTuple):
             rank = torch.zeros_like(order).scatter(0, order, rank)
         starts = torch.searchsorted(ordered, torch.arange(experts + 1, device=device, dtype=torch.int32))
         sizes = starts[1:] - starts[:-1]
-        edges = F.pad(((sizes + BLOCK - 1) // BLOCK).cumsum(0), (1, 0))
+        stops = ((sizes + BLOCK - 1) // BLOCK).cumsum(0)
+        edges = F.pad(stops, (1, 0))
 
         most = (count + (BLOCK - 1) * experts) // BLOCK
         block = torch.arange(min(most, count) if isinstance(count, int) else most, device=device)
-        expert = torch.searchsorted(edges[1:], block, right=True).clamp_max(experts - 1)
+        expert = torch.searchsorted(stops, block, right=True).clamp_max(experts - 1)
         within = ((block - edges[expert]) * BLOCK)[:, None] + torch.arange(BLOCK, device=device)
         size = sizes[expert][:, None]
         position = (starts[expert][:, None] + within.minimum(size - 1)).clamp_min(0)

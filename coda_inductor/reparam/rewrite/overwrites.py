@@ -1,7 +1,8 @@
 """Makes a backward raise if the caller has overwritten what one of its gradients needs.
 
 Autograd would miss such a write, because a compiled graph saves that memory through a tensor of its own. And the caller
-has a right to it: eager's backward reads neither a loss's logits, nor the input of a norm that first casts it.
+has a right to it: eager's backward reads neither a loss's logits, nor the input of a norm that first casts it, nor
+the tokens that experts gather.
 """
 
 from collections import defaultdict
@@ -14,6 +15,7 @@ from torch.fx import Graph, Node
 from coda_inductor import torch_private as private
 from coda_inductor import tree
 from coda_inductor.graph.nodes import example, storages
+from coda_inductor.operands import Routing
 from coda_inductor.reparam.algebra.branches import Extra
 from coda_inductor.reparam.algebra.norm import Input
 from coda_inductor.reparam.rewrite.candidates import Candidate
@@ -24,7 +26,10 @@ def reread_by(candidate: Candidate) -> dict[Any, bool]:
     if not any(example(output).requires_grad for output in candidate.outputs):
         return {}
     normed = [input.x for input in tree.find(candidate.region, Input) if input.norm]
-    found = dict.fromkeys(storages([*normed, *(extra.tensor for extra in tree.find(candidate.region, Extra))]), False)
+    extras = [extra.tensor for extra in tree.find(candidate.region, Extra)]
+    routings = tree.find(candidate.region, Routing)
+    gathered = tree.find((candidate.region.input.x, *routings), Node) if routings else []
+    found = dict.fromkeys(storages([*normed, *extras, *gathered]), False)
     if not candidate.lazy and (deferred := candidate.region.deferred()):
         found |= dict.fromkeys(storages(candidate.outputs[:1]), deferred[1].curved)
     return found

@@ -125,6 +125,19 @@ def test_overwriting_the_tokens_before_the_backward_is_an_error():
         y.sum().backward()
 
 
+@pytest.mark.parametrize("some", [False, True])
+def test_rows_whose_number_depends_on_data_fuse_if_there_are_some(some):
+    class Received(Routed):
+        def forward(self, x, keep):
+            rows = x[keep]
+            torch._check(rows.shape[0] >= int(some))
+            return self.experts(rows, (torch.arange(1, 5) * keep.sum() // 4).int())
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        backend = check(Received().double(), inputs()[0], torch.arange(40) < 25 * some, backend=Rewritten())
+    assert (backend.fused, backend.declined) == (({"experts": 1}, []) if some else ({}, [("experts", "unknown-size")]))
+
+
 def test_a_lone_grouped_product_is_declined():
     model = Routed().double()
     model.experts = lambda rows, ends: grouped_mm(rows, model.gate[:, :16], ends)

@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coda_inductor.findings import Refusal
 from coda_inductor.graph.barriers import Cover, at, check
-from coda_inductor.graph.codes import DETACH, IN_PLACE
+from coda_inductor.graph.codes import DETACH, IN_PLACE, SIZE
 from coda_inductor.graph.nodes import source
 from coda_inductor.graph.spelling import indices
 from coda_inductor.graph.survey import Survey
@@ -145,5 +146,7 @@ def _check_products(survey: Survey, products: list[Node]) -> None:
         is_empty = equal(shape(node)[0], 0) or not (has_features(node) and has_features(call.input))
         if is_empty or int(shape(call["mat2"])[0]) < 2:
             raise Refusal(codes.EXPERTS_PATH, f"{at(node)} has one expert, or is empty")
+        if not statically_known_true(shape(node)[0] > 0):
+            raise Refusal(SIZE, f"the number of rows of {at(node)} depends on data, and may be zero")
         if dtype(node) != dtype(products[0]) or dtype(call.input) != dtype(node):
             raise Refusal(codes.EXPERTS_PATH, f"{at(node)} runs in another dtype than its operands, or its neighbours")

@@ -41,7 +41,7 @@ FAMILIES = {
     "gpt_neox": (ONE_LAYER, PARALLEL | {"layernorm": 3, "rope": 1}, []),
     "gptj": ({"n_layer": 1}, PARALLEL | {"rope": 1}, []),
     "falcon": (ONE_LAYER, PARALLEL, ["rope-path"]),
-    "mixtral": (ONE_LAYER, {"rmsnorm": 3, "rope": 1, "residual": 1, "loss": 1}, ["gate-path"]),
+    "mixtral": (ONE_LAYER, {"rmsnorm": 3, "rope": 1, "experts": 1, "residual": 2, "loss": 1}, []),
 }
 
 
@@ -89,5 +89,5 @@ def test_the_page_lists_every_outcome():
     page = families.page(
         {"a": agrees, "b": families.Outcome("fails", "wrong"), "c": families.Outcome("not run", "slow")}
     )
-    for row in ("| a |  |  | 2 |  |  |  |  | 1 | `second-reader` |", "| b | wrong |", "| c | slow |"):
+    for row in ("| a |  |  | 2 |  |  |  |  |  | 1 | `second-reader` |", "| b | wrong |", "| c | slow |"):
         assert row in page

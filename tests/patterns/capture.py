@@ -1,5 +1,7 @@
 """Runs `find` on what Dynamo captures, and compiles nothing."""
 
+from dataclasses import fields
+
 import torch
 
 from coda_inductor.graph.normal import normalise
@@ -22,13 +24,12 @@ def capture(function, *args, dynamic=False, disabled=frozenset(), **kwargs):
         return module
 
     torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)(*args, **kwargs)
-    fields = ("projections", "residuals", "declined")
-    return Matches(*(tuple(item for matches in found for item in getattr(matches, name)) for name in fields))
+    return Matches(*(tuple(item for one in found for item in getattr(one, field.name)) for field in fields(Matches)))
 
 
 def kinds(matches):
     """The kind of every site, sorted."""
-    return sorted(kind for match in (*matches.projections, *matches.residuals) for kind, _ in match.sites)
+    return sorted(kind for match in matches.all for kind, _ in match.sites)
 
 
 def reasons(matches):

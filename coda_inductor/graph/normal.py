@@ -15,6 +15,7 @@ from coda_inductor.graph import indexing
 from coda_inductor.graph.effects import modes
 from coda_inductor.graph.memory import Memory, fills_its_memory, is_hook
 from coda_inductor.graph.nodes import example, is_pure, run
+from coda_inductor.graph.packed import split_before_viewing
 from coda_inductor.graph.replay import Replays
 from coda_inductor.graph.spelling import spell
 from coda_inductor.graph.values import dtype, is_tensor
@@ -29,8 +30,11 @@ _LABELS = {"cross_entropy": "target", "nll_loss": "target", "gather": "index"}
 def normalise(graph: Graph, replays: Replays, overwritten: Collection[Node] = ()) -> Memory:
     """Edits `graph`, and gives the analysis of what it has become."""
     _read_floats_first(graph)
+    _allocate_without_a_model(graph)
     memory = Memory(graph, replays, overwritten)
     if _write_out_of_place(graph, memory):
+        memory = Memory(graph, replays, overwritten)
+    if split_before_viewing(graph, memory):
         memory = Memory(graph, replays, overwritten)
     _make_labels_early(graph, memory)
     return memory
@@ -50,6 +54,17 @@ def _read_floats_first(graph: Graph) -> None:
         value, given = example(node), node.all_input_nodes[0].op == "placeholder"
         if given and isinstance(value, torch.SymFloat) and not has_free_unbacked_symbols(value):
             arguments[-1].append(node)
+
+
+def _allocate_without_a_model(graph: Graph) -> None:
+    """``y.new_empty(size)``, into which a drop-path draws, would count as a reader of ``y``."""
+    for node in graph.find_nodes(op="call_method", target="new_empty"):
+        like, *size = node.args
+        if size and not node.kwargs and private.is_plain_example(value := example(like)):
+            with graph.inserting_before(node):
+                empty = graph.call_function(torch.empty, tuple(size), {"dtype": value.dtype, "device": value.device})
+            node.replace_all_uses_with(empty, propagate_meta=True)
+            graph.erase_node(node)
 
 
 def _make_labels_early(graph: Graph, memory: Memory) -> None:

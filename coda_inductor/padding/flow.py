@@ -94,6 +94,8 @@ class Flow:
             raise refusal(node, "reads rows in another order than the attention does")
         if not regions.routes_by_token(region):
             raise refusal(node, "shares its rows out by their position")
+        if not regions.scales_by_token(region):
+            raise refusal(node, "has one factor for several rows, as a drop-path does")
         if regions.is_head(region) and region.input.norm and not hint(region.input.norm.eps) > 0:
             raise refusal(node, "has a norm with no eps")
         (self.heads if regions.is_head(region) else self.regions).append((scope, node))

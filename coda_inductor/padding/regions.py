@@ -9,7 +9,7 @@ from coda_inductor import tree
 from coda_inductor.graph.nodes import example, traced
 from coda_inductor.graph.values import shape
 from coda_inductor.operands import Adapter, Routing
-from coda_inductor.padding.axes import Axes, leading
+from coda_inductor.padding.axes import Axes, leading, same_count
 from coda_inductor.reparam.algebra.branches import Extra
 from coda_inductor.reparam.algebra.join import Join
 from coda_inductor.reparam.algebra.norm import Input
@@ -41,6 +41,12 @@ def routes_by_token(region: Any) -> bool:
     routings = tree.find(region, Routing)
     flat = (len(shape(x)) < 2 and one.per_token > 1 for one in routings for x in tree.find(one, Node))
     return all(one.ends is None for one in routings) and not any(flat)
+
+
+def scales_by_token(region: Any) -> bool:
+    """Whether each of its row vectors has an element for every token. A drop-path has one for each sequence."""
+    vectors = (extra.tensor for extra in tree.find(region, Extra) if extra.role == "row")
+    return all(same_count(shape(vector), shape(region.input.x)[:-1]) for vector in vectors)
 
 
 def with_rows(region: Any, function: Callable[[Node], Any]) -> Any:

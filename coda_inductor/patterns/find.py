@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch.fx import Graph, Node
 
 from coda_inductor.findings import Kind, Refusal
-from coda_inductor.graph.barriers import Cover, check
+from coda_inductor.graph.barriers import check
 from coda_inductor.graph.memory import Memory
 from coda_inductor.graph.survey import Survey
 from coda_inductor.graph.values import shape
@@ -103,8 +103,9 @@ class _Search:
             try:
                 found = (norm and find_residual(survey, layer, norm)) or find_residual(survey, layer)
                 if found and found.output not in residuals and found.output not in claimed:
-                    cover = found.cover | (tails[layer.output].cover if layer.output in tails else Cover())
-                    check(survey, cover, [found.output], layer.dtype)
+                    block = tails.get(layer.output)
+                    cover, normed = (found.cover | block.cover, block.normed) if block else (found.cover, [])
+                    check(survey, cover, [found.output, *normed], layer.dtype)
                     residuals[found.output] = with_next_norm(survey, found, norms)
             except Refusal as refusal:
                 self.ledger.decline("residual", layer.source, refusal)

@@ -183,7 +183,7 @@ class Projection:
 
 @dataclass(frozen=True, eq=False)
 class Residual:
-    """``residual + scale * norm(layer)``, all of one shape. `layer` may be a `Map`'s tail, and is in no branch."""
+    """``residual + scale * norm(layer) * prod(vectors)``. `layer` may be a `Map`'s tail, and is in no branch."""
 
     layer: Layer
     residual: Node
@@ -192,6 +192,8 @@ class Residual:
     cover: Cover
     scale: Number = 1.0
     norm: NormLayer | None = None
+    vectors: tuple[tuple[Role, Node], ...] = ()
+    """Each is broadcast: a ``column`` along the rows, and a ``row`` along the columns. The rest has one shape."""
     next_norm: NormLayer | None = None
     """The norm of a `Projection` that reads `output`, if its gain can be read here and nothing comes between."""
 

@@ -1,4 +1,4 @@
-"""A linear layer whose result, or the norm of it, is only added to a tensor of its shape."""
+"""A linear layer whose result, or the norm of it, is only scaled and added to a tensor of its shape."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,16 +18,15 @@ from coda_inductor.patterns.matches import Layer, NormLayer, Residual
 def find_residual(survey: Survey, layer: Layer, norm: NormLayer | None = None) -> Residual | None:
     """`norm` is one of the layer's result. Raises a `Refusal` for a sum behind dropout or beside another reader."""
     value = norm.output if norm else layer.output
-    added = addend(survey, value)
+    added = addend(survey, value, vectors=True)
     if added is None:
         _refuse_near_miss(survey, layer, value)
         return None
     if not _is_stream(added.other, layer) or not same_shape(shape(added.sum), shape(layer.output)):
         return None
-    cover = (
-        layer.cover | Cover.of(added.nodes, (added.other, added.scale)) | (norm.cover.unshared() if norm else Cover())
-    )
-    return Residual(layer, added.other, added.sum, source(added.sum), cover, added.scale, norm)
+    operands = (added.other, added.scale, *(vector for _, vector in added.vectors))
+    cover = layer.cover | Cover.of(added.nodes, operands) | (norm.cover.unshared() if norm else Cover())
+    return Residual(layer, added.other, added.sum, source(added.sum), cover, added.scale, norm, added.vectors)
 
 
 def _is_stream(node: Node, layer: Layer) -> bool:
@@ -35,10 +34,10 @@ def _is_stream(node: Node, layer: Layer) -> bool:
 
 
 def _refuse_near_miss(survey: Survey, layer: Layer, value: Node) -> None:
-    value = [value, *scaled(survey, value)][-1]
+    value = [value, *scaled(survey, value, vectors=True)][-1]
     dropout = survey.sole_reader(value)
     if dropout and survey[dropout].name == "dropout":
-        value = [dropout, *scaled(survey, dropout)][-1]
+        value = [dropout, *scaled(survey, dropout, vectors=True)][-1]
     else:
         dropout = None
     for node in survey.readers[value]:

@@ -40,6 +40,7 @@ ROTATIONS = [  # each with the width of its tables
     (4, "torch.cat(({0}[..., :4] * {1} + torch.cat((-{0}[..., 2:4], {0}[..., :2]), -1) * {2}, {0}[..., 4:]), -1)"),
     (4, "torch.view_as_real(torch.view_as_complex({0}.unflatten(-1, (4, 2))) * {1}).flatten(3)"),
 ]
+FORMS = ["plain", "head norm", "wide norm", "turns", "packed"]
 GATHERS = ["{0}[{1}]", "{0}.index_select(0, {1})", "torch.gather({0}, 0, {1}.reshape(-1, 1).expand(-1, 8))"]
 UNSORTS = ["{0}[{1}.argsort()]", "torch.zeros_like({0}).index_copy_(0, {1}, {0})"]
 LOSSES = [
@@ -163,6 +164,8 @@ class _Writer(ast.NodeTransformer):
         self.block.kinds["residual"] += 1
         y = self.linear(x, 8, depth, adapter=self.pick([False, False, False, True]))
         y = self.normed(y) if self.pick([False, False, True]) else y
+        for vector in self.pick([[], [], [("weight", 8)], [("weight", 8), ("table", "rows", 1, 1)], [("weight",)]]):
+            y = self.let(f"{y} * {self.tensor(*vector)}")
         return self.let(self.pick(SUMS).format(h, y, self.number(0.3)))
 
     def mlp(self, h):
@@ -217,10 +220,14 @@ class _Writer(ast.NodeTransformer):
             self.rotation = spelling, [self.tensor(role, *shape) for _ in range(2)]
         spelling, tables = self.rotation
         count = self.pick([2, 8])
-        form, kind = self.pick(["plain", "head norm", "wide norm", "turns"]), self.pick(["rmsnorm", "layernorm"])
+        form, kind = self.pick(FORMS), self.pick(["rmsnorm", "layernorm"])
         if form == "turns":
             turns = self.let(f"{self.layers(h, 1, count * 24)[0]}.unflatten(-1, ({count}, 24)).chunk(3, -1)")
             q, k, v = (self.let(f"{turns}[{i}]") for i in range(3))
+        elif form == "packed":
+            packed = self.let(f"{self.layers(h, 1, count * 24)[0]}.unflatten(-1, (3, {count}, 8))")
+            packed = self.let(self.pick([f"{packed}.unbind(2)", f"{packed}.permute(2, 0, 1, 3, 4)"]))
+            q, k, v = (self.let(f"{packed}[{i}]") for i in range(3))
         else:
             q, k, v = self.layers(h, 3, count * 8)
             q, k = (self.norm(z, kind, count * 8) if form == "wide norm" else z for z in (q, k))

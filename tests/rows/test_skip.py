@@ -139,11 +139,11 @@ def test_a_gradient_that_reaches_a_skipped_row_is_an_error(what):
 
 
 class Model(nn.Module):
-    """One block, with a step `between` its attention and its MLP, and one `after` it."""
+    """One block, with a step `between` its attention and its MLP, one `after` it, and a `scale` of the MLP."""
 
-    def __init__(self, between=lambda h: h, after=lambda h: h, causal=False, memory=False):
+    def __init__(self, between=lambda h: h, after=lambda h: h, scale=lambda y: y, causal=False, memory=False):
         super().__init__()
-        self.between, self.after, self.causal = between, after, causal
+        self.between, self.after, self.scale, self.causal = between, after, scale, causal
         self.norms = nn.ModuleList(nn.RMSNorm(32) for _ in range(2))
         self.q, self.k, self.v, self.o, self.up, self.down = (nn.Linear(32, 32, bias=False) for _ in range(6))
         self.memory = nn.Parameter(torch.randn(3, 12, 32)) if memory else None
@@ -154,7 +154,7 @@ class Model(nn.Module):
         q, k, v = (y.unflatten(2, (2, 16)).transpose(1, 2) for y in (self.q(n), self.k(other), self.v(other)))
         mask = real[:, None, None, :] & torch.ones(12, 12, dtype=torch.bool).tril(self.causal or 12)
         h = self.between(x + self.o(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)))
-        return self.after(h + self.down(F.gelu(self.up(self.norms[1](h)))))
+        return self.after(h + self.scale(self.down(F.gelu(self.up(self.norms[1](h))))))
 
 
 def in_place(h):
@@ -175,6 +175,7 @@ ROW_WISE = {
     "norm-by-hand": {"after": lambda h: h / (h.pow(2).mean(-1, keepdim=True) + 1e-6).sqrt() + 1},
     "features": {"between": lambda h: torch.cat(h.chunk(2, -1)[::-1], -1).softmax(-1)},
     "transposed": {"between": lambda h: F.layer_norm(h.transpose(0, 1), (32,)).transpose(0, 1)},
+    "scaled": {"scale": lambda y: y * WEIGHT[0, :, 0] * WEIGHT[:3, :12, :1]},
     "flattened": {"after": lambda h: (h.reshape(-1, 32) @ WEIGHT[..., 0]).view(3, 12, 32)},
 }
 MIXING = {
@@ -189,6 +190,7 @@ MIXING = {
     "regrouped": {"between": lambda h: h.reshape(3, 32, 12).mT.contiguous()},
     "batch-for-length": {"between": lambda h: h + h.transpose(0, 1).reshape(h.shape)},
     "in-place": {"between": in_place},
+    "drop-path": {"scale": lambda y: y * WEIGHT[:3, :1, :1]},
     "hooked": {"between": hooked},
     "not-finite-at-zero": {"after": lambda h: h / h.pow(2).sum(-1, keepdim=True).sqrt()},
 }

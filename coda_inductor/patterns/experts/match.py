@@ -123,7 +123,7 @@ class _Site:
             return None
         try:
             found = find_residual(self._survey, tail)
-            if not found or any(node in self._taken.nodes for node in found.cover.nodes):
+            if not found or found.vectors or any(node in self._taken.nodes for node in found.cover.nodes):
                 return None
             self._check(found.cover, found.output)
         except Refusal as refusal:

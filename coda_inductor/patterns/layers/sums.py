@@ -1,27 +1,32 @@
 """A value on its way into a sum."""
 
 import math
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from coda_inductor.epilogue.program import Role
+from coda_inductor.graph.nodes import example
 from coda_inductor.graph.survey import Survey
-from coda_inductor.graph.values import is_number, number, scalar
+from coda_inductor.graph.values import dtype, equal, is_number, number, same_shape, scalar, shape
 from coda_inductor.operands import Number
 
 
 class Addend(NamedTuple):
-    """``sum = other + scale * value``, where `nodes` lead from the value to the sum."""
+    """``sum = other + scale * value * prod(vectors)``, where `nodes` lead from the value to the sum."""
 
     sum: Node
     other: Node
     scale: Number
     nodes: list[Node]
+    vectors: tuple[tuple[Role, Node], ...] = ()
 
 
-def addend(survey: Survey, value: Node) -> Addend | None:
-    """Follows `value` through casts and constant factors to a sum with another tensor. Each step is the only reader."""
-    nodes = scaled(survey, value)
+def addend(survey: Survey, value: Node, *, vectors: bool = False) -> Addend | None:
+    """Follows `value` through what `scaled` does, to a sum with another tensor. Each step is the only reader."""
+    nodes = scaled(survey, value, vectors=vectors)
+    found = tuple(filter(None, (_vector(survey, *step) for step in pairwise([value, *nodes]))))
     value = nodes[-1] if nodes else value
     node = survey.sole_reader(value)
     call = survey[node]
@@ -34,15 +39,33 @@ def addend(survey: Survey, value: Node) -> Addend | None:
     else:
         return None
     factors += [survey.factor(step) for step in nodes if survey.is_scaling(step)]
-    return Addend(node, other, _product_of(factors), [*nodes, node])
+    return Addend(node, other, _product_of(factors), [*nodes, node], found)
 
 
-def scaled(survey: Survey, value: Node) -> list[Node]:
-    """The casts and constant factors that follow `value`, while each is the only reader."""
+def scaled(survey: Survey, value: Node, *, vectors: bool = False) -> list[Node]:
+    """The casts, constant factors and perhaps `vectors` that follow `value`, while each is the only reader."""
     nodes = []
-    while (node := survey.sole_reader(value)) and (survey.is_identity(node) or survey.is_scaling(node)):
+    while node := survey.sole_reader(value):
+        if not (survey.is_identity(node) or survey.is_scaling(node) or (vectors and _vector(survey, value, node))):
+            break
         nodes.append(value := node)
     return nodes
+
+
+def _vector(survey: Survey, value: Node, node: Node) -> tuple[Role, Node] | None:
+    """What `node` multiplies `value` by, if that varies only along the columns, or only along the rows.
+
+    The first is a LayerScale, and the second a drop-path or a mask. A learned one of those is left to its router.
+    """
+    others = [operand for operand in survey.operands(node) if operand is not value]
+    if survey[node].name != "mul" or len(others) != 1 or not same_shape(shape(node), shape(value)):
+        return None
+    (vector,) = others
+    if dtype(vector).is_complex or example(vector).device != example(value).device:
+        return None
+    if all(equal(size, 1) for size in shape(vector)[:-1]):
+        return "column", vector
+    return ("row", vector) if equal(shape(vector)[-1], 1) and not example(vector).requires_grad else None
 
 
 def _product_of(factors: list[Any]) -> Number:

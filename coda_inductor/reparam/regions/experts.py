@@ -49,7 +49,7 @@ class Experts(NamedTuple):
             ),
             linears=tuple(stacks.prepared(linear, prepare) for linear in self.linears),
             tail=stacks.prepared(self.tail, prepare),
-            join=self.join and self.join.prepared(prepare),
+            join=self.join and self.join.prepared(prepare, self.layout, self.join.residual.shape[-1]),
         )
         return Returned((self.layout.restore(differentiate(runner, region)),))
 

@@ -45,8 +45,8 @@ class Mlp(NamedTuple):
         region = self._replace(
             input=prepare.input(self.input, self.map.linears[0].dtype),
             map=self.map.prepared(prepare),
-            tail=linears.prepared(self.tail, prepare),
-            join=self.join and self.join.prepared(prepare),
+            tail=(tail := linears.prepared(self.tail, prepare)),
+            join=self.join and self.join.prepared(prepare, self.layout, tail.width),
         )
         y, n, passed, state = differentiate(runner, region)
         values = (self.layout.restore(y), *restored(self.normed, n))
@@ -64,7 +64,7 @@ class Mlp(NamedTuple):
         ended = linears.begin(runner, Input(activated), self.tail)
         if self.join:
             join = self.join._replace(residual=n) if self.join.residual is None else self.join
-            y, state, measured = join.forward(runner, activated, linears.begun(self.tail, ended))
+            y, state, measured = join.forward(runner, gradients, activated, linears.begun(self.tail, ended))
         else:
             y, state, measured = Linears(runner, linears.begun(self.tail, ended)).plain(activated), None, None
         passed = input.x if self.passed else None

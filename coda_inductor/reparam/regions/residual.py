@@ -21,6 +21,7 @@ class Residual(NamedTuple):
 
     The sum is rounded once, and the norm's statistics are of the rounded h. The backward is two plain GEMMs.
     With a norm before the sum, the epilogue stores the layer's result and its row sums, and one pass does the rest.
+    The scale may vary by column or by row. If it is learned, the epilogue also stores the layer's result.
     """
 
     input: Input
@@ -31,7 +32,8 @@ class Residual(NamedTuple):
     def apply(self, runner: Runner) -> Returned:
         prepare = Preparation(self)
         input = prepare.input(self.input, self.linear.dtype)
-        region = Residual(input, linears.prepared(self.linear, prepare), self.join.prepared(prepare), self.layout)
+        linear = linears.prepared(self.linear, prepare)
+        region = Residual(input, linear, self.join.prepared(prepare, self.layout, linear.width), self.layout)
         h, state = differentiate(runner, region)
         return Returned((self.layout.restore(h),), state=state)
 
@@ -40,7 +42,7 @@ class Residual(NamedTuple):
 
     def forward(self, runner: Runner, gradients: Gradients) -> Forward:
         begun = linears.begin(runner, self.input, self.linear)
-        h, state, measured = self.join.forward(runner, self.input.x, linears.begun(self.linear, begun))
+        h, state, measured = self.join.forward(runner, gradients, self.input.x, linears.begun(self.linear, begun))
         return Forward((h, state), (h,), (measured, begun), self.join.residual)
 
     def backward(self, runner: Runner, gradients: Gradients, saved: Any, upstream: Any) -> None:

@@ -134,3 +134,84 @@ def before_two_norms_whose_layers_differ_in_dtype(t):
     with torch.autocast("cpu", torch.bfloat16):
         narrow = F.linear(F.rms_norm(h, (8,), t.gain, 1e-2), t.u)
     return narrow, F.linear(F.rms_norm(h, (8,), t.gain, 1e-2), t.v)
+
+
+@case("residual layernorm")
+def with_a_layer_scale(t):
+    h = t.x + t.gain * F.linear(t.y, t.w, t.bias)
+    return h, F.linear(F.layer_norm(h, (8,), t.head_gain), t.u)
+
+
+@case("gated residual rmsnorm")
+def a_block_with_two_layer_scales_and_a_constant(t):
+    y = F.linear(swiglu(rms(t.x, t.gain), t), t.v)
+    return t.x - y * t.gain * t.scale * t.shift[None, None].tanh()
+
+
+@case("residual")
+def with_a_learned_number(t):
+    return t.x + F.linear(t.y, t.w) * t.gain[0]
+
+
+@case("residual rmsnorm")
+def with_a_layer_scale_behind_a_norm(t):
+    return t.x + rms(F.linear(t.y, t.w), t.gain) * t.shift
+
+
+@case("residual")
+def with_a_layer_scale_and_a_drop_path(t):
+    y = F.linear(t.y, t.w) * t.gain
+    kept = y.new_empty(2, 1, 1).copy_(torch.arange(2).view(2, 1, 1)).div_(0.5)
+    return t.x + y * kept
+
+
+@case("residual")
+def with_a_factor_for_each_position(t):
+    return t.x + F.linear(t.y, t.w) * t.cos[:, :1]
+
+
+@case("residual")
+def with_a_mask(t):
+    return t.x + F.linear(t.y, t.w) * (t.labels > 3)[..., None]
+
+
+@case()
+def with_a_learned_factor_for_each_row(t):
+    return t.x + F.linear(t.y, t.w) * t.gain[:, None]
+
+
+@case()
+def with_a_factor_for_each_sequence_and_column(t):
+    return t.x + F.linear(t.y, t.w) * t.x[:, :1]
+
+
+@case()
+def with_a_factor_that_adds_an_axis(t):
+    return t.x + F.linear(t.y, t.w) * t.gain[None, None, None]
+
+
+@case(declined="residual:second-reader")
+def with_a_layer_scale_whose_result_is_read_twice(t):
+    y = F.linear(t.y, t.w) * t.gain
+    return t.x + y, y.sum()
+
+
+@case(declined="residual:in-place-write")
+def with_a_factor_that_is_then_overwritten(t):
+    factor = t.cos[:1].clone()
+    with torch.no_grad():
+        y = F.linear(t.y, t.w) * factor
+        factor[0, :4].zero_()
+        return t.x + y, factor
+
+
+@case("gated rmsnorm", "residual:late-operand")
+def into_a_function_of_the_blocks_own_norm(t):
+    normed = rms(t.x, t.gain)
+    return (normed + t.y).cumsum(1) + F.linear(swiglu(normed, t), t.v)
+
+
+@case("gated rmsnorm", "residual:late-operand")
+def with_a_factor_from_the_blocks_own_norm(t):
+    normed = rms(t.x, t.gain)
+    return t.x + F.linear(swiglu(normed, t), t.v) * normed.mean((0, 1))

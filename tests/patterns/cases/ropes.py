@@ -246,6 +246,42 @@ def heads_in_turns_under_one_norm(t):
     return rotate(q, t.cos, t.sin), rotate(k, t.cos, t.sin), v
 
 
+def packed(x, t):
+    return F.linear(x, t.qkv).view(2, 8, 3, -1, 8)
+
+
+@case("layernorm rope")
+def packed_and_unbound(t):
+    q, k, v = (z.transpose(1, 2) for z in packed(F.layer_norm(t.x, (8,), t.gain, t.shift), t).unbind(-3))
+    return F.scaled_dot_product_attention(rotate(q, t.cos, t.sin), rotate(k, t.cos, t.sin), v)
+
+
+@case("rope")
+def packed_permuted_and_indexed_out_of_order(t):
+    qkv = packed(t.x, t).permute(2, 0, 3, 1, 4)
+    return rotate(rms(qkv[2], t.head_gain), t.cos, t.sin), rotate(qkv[0], t.cos, t.sin), qkv[-2].cumsum(2)
+
+
+@case("rope")
+def packed_with_flat_rows(t):
+    q, k, v = F.linear(t.x.flatten(0, 1), t.qkv).reshape(16, 3, 4, 8).permute(1, 0, 2, 3).unbind(0)
+    cos, sin = (table.flatten(0, 1)[:, None] for table in (t.batch_cos, t.batch_sin))
+    return rotate(q, cos, sin), rotate(k, cos, sin), v.cumsum(0)
+
+
+@case("rope")
+def packed_and_unbound_along_the_heads(t):
+    q, k, *others = packed(t.x, t).transpose(1, 2).unbind(3)
+    return rotate(q, t.cos, t.sin) + rotate(k, t.cos, t.sin) + others[0] * others[1]
+
+
+@case(declined="rope:rope-path")
+def packed_with_the_values_overwritten(t):
+    qkv = packed(t.x, t).permute(2, 0, 3, 1, 4)
+    qkv[2].mul_(2)
+    return rotate(qkv[0], t.cos, t.sin), rotate(qkv[1], t.cos, t.sin), qkv[2].cumsum(2)
+
+
 @case(declined="rope:rope-path")
 def some_of_the_heads(t):
     z = heads(F.linear(t.x, t.qkv))

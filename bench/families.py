@@ -1,6 +1,6 @@
-"""Trains a tiny version of every causal language model in transformers for one step: ``python -m bench.families``.
+"""Trains a tiny version of each model type for one step: ``python -m bench.families``.
 
-It compares the loss, the logits and every gradient with eager's, and writes what fused into docs/models.md. The pass
+It compares the outputs and every gradient with eager's, and writes what fused into docs/models.md. The pass
 and AOTAutograd run as they do under the backend. One model in ten also goes through the backend itself, with Inductor's
 code. The exit status is 1 if a model that works without the pass fails or disagrees with it.
 """
@@ -12,46 +12,30 @@ import json
 import logging
 import multiprocessing
 import os
+import queue
 import warnings
 import zlib
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch.fx import GraphModule
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from bench.tiny_models import LAYERS, tiny_batch, tiny_model
+from bench.family_page import KINDS, TOLERANCE, Outcome, page
+from bench.tasks import CAUSAL, TASKS, Batch
 from tests.support import Traced, step
 
-KINDS = ("rmsnorm", "layernorm", "rope", "gated", "activation", "experts", "residual", "loss")
-TOLERANCE = 1e-4
 _PAGE = Path(__file__).parents[1] / "docs" / "models.md"
-_INTRODUCTION = f"""# Models
-
-`python -m bench.families` writes this page. It builds a version with {LAYERS} layers of each causal language model in
-transformers, with norm weights away from one and biases away from zero, and runs one training step in fp32 on the CPU:
-in eager, and through the pass and AOTAutograd with the epilogues' PyTorch reading. One model in ten also goes through
-Inductor. Outputs are read after the backward. No GPU kernel runs, and the kernels can
-decline a site for reasons of their own.
-
-The numbers count fused sites. Several graphs mean graph breaks, and a graph that several layers share counts once.
-[patterns.md](patterns.md) explains the codes.
-"""
 
 
-@dataclass
-class Outcome:
-    status: Literal["agrees", "not run", "fails"]
-    note: str = ""
-    fused: dict[str, int] = field(default_factory=dict)
-    declined: list[str] = field(default_factory=list)
-    graphs: int = 0
-    error: float = 0.0
+class _Case(NamedTuple):
+    model: torch.nn.Module
+    batch: Batch
+    expected: dict[str, Any]
 
 
 class _Reshaping(Traced):
@@ -80,43 +64,44 @@ def worst_error(found: dict[str, Any], expected: dict[str, Any]) -> tuple[float,
     return max(errors)
 
 
-def compare(family: str, *, inductor: bool = False, **overrides: Any) -> Outcome:
+def compare(family: str, task: str = CAUSAL, *, inductor: bool = False, **overrides: Any) -> Outcome:
     try:
-        model = tiny_model(family, **overrides)
-        expected = step(model, **tiny_batch())
-    except Exception as problem:
-        return Outcome("not run", f"no tiny version: {type(problem).__name__}")
-    outcome = _compiled(model, expected, _Reshaping())
+        model = TASKS[task].model(family, **overrides)
+        batch = TASKS[task].batch(model)
+        case = _Case(model, batch, step(model, **copy.deepcopy(batch)))
+    except Exception:
+        return Outcome("not run", "no tiny version")
+    outcome = _compiled(case, _Reshaping())
     if outcome.status == "fails":
-        without = _compiled(model, expected, _Reshaping(disable=",".join((*KINDS, "mask"))))
+        without = _compiled(case, _Reshaping(disable=",".join((*KINDS, "mask"))))
         if without.status == "fails":
             return Outcome("not run", f"also without the pass: {without.note.partition(':')[0]}")
-    elif (
-        inductor and (problem := _problem(model, expected, "coda")[0]) and not _problem(model, expected, "inductor")[0]
-    ):
+    elif inductor and (problem := _problem(case, "coda")[0]) and not _problem(case, "inductor")[0]:
         return Outcome("fails", f"with Inductor's code: {problem}")
     return outcome
 
 
-def _problem(model: torch.nn.Module, expected: dict[str, Any], backend: Traced | str) -> tuple[str, float]:
+def _problem(case: _Case, backend: Traced | str) -> tuple[str, float]:
+    model, batch, expected = case
     torch.compiler.reset()
     try:
-        found = step(model, call=torch.compile(model, backend=backend), **tiny_batch())
+        found = step(model, call=torch.compile(model, backend=backend), **copy.deepcopy(batch))
     except Exception as problem:
         return f"{type(problem).__name__}: {' '.join(str(problem).split())[:300]}", 0.0
     error, where = worst_error(found, expected)
     if error > TOLERANCE:  # Some tiny models amplify fp32's rounding that much, in eager too.
-        exact = step(copy.deepcopy(model).double(), **tiny_batch()) if error < 10 * TOLERANCE else expected
+        wide = {name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in batch.items()}
+        exact = step(copy.deepcopy(model).double(), **wide) if error < 10 * TOLERANCE else expected
         if worst_error(found, exact)[0] > worst_error(expected, exact)[0]:
             return f"differs from eager: by {error:.1e} in {where}", error
     return "", error
 
 
-def _compiled(model: torch.nn.Module, expected: dict[str, Any], backend: Traced) -> Outcome:
-    problem, error = _problem(model, expected, backend)
+def _compiled(case: _Case, backend: Traced) -> Outcome:
+    problem, error = _problem(case, backend)
     if problem:
         return Outcome("fails", problem)
-    codes = sorted({code for _, code in backend.declined})
+    codes = dict(Counter(sorted(code for _, code in backend.declined)))
     return Outcome("agrees", "", backend.fused, codes, len(backend.graphs), error)
 
 
@@ -126,8 +111,8 @@ def _serve(pipe: Connection) -> None:
     torch.set_num_threads(1)
     with contextlib.suppress(EOFError):  # the sweep is over
         while True:
-            family = pipe.recv()
-            pipe.send(compare(family, inductor=zlib.crc32(family.encode()) % 10 == 0))
+            task, family = pipe.recv()
+            pipe.send(compare(family, task, inductor=zlib.crc32(family.encode()) % 10 == 0))
 
 
 class Worker:
@@ -143,8 +128,8 @@ class Worker:
         self._process.start()
         theirs.close()
 
-    def compare(self, family: str, seconds: float) -> Outcome:
-        self._pipe.send(family)
+    def compare(self, task: str, family: str, seconds: float) -> Outcome:
+        self._pipe.send((task, family))
         try:
             if self._pipe.poll(seconds):
                 return self._pipe.recv()
@@ -156,51 +141,45 @@ class Worker:
         return outcome
 
 
-def page(outcomes: dict[str, Outcome]) -> str:
-    counts = Counter(outcome.status for outcome in outcomes.values())
-    agreeing = {family: outcome for family, outcome in outcomes.items() if outcome.status == "agrees"}
-    versions = f"torch {torch.__version__} and transformers {transformers.__version__}"
-    lines = [
-        _INTRODUCTION,
-        f"With {versions}, {counts['agrees']} of {len(outcomes)} families agree with eager to {TOLERANCE:g} in the",
-        "loss, the logits and every gradient, or are nearer to fp64 than eager is.",
-        f"{counts['fails']} fail, and {counts['not run']} could not be run.",
-        "",
-        f"| Family | {' | '.join(KINDS)} | Graphs | Declined |",
-        f"|---|{'--:|' * (len(KINDS) + 1)}---|",
-    ]
-    for family, outcome in agreeing.items():
-        sites = " | ".join(str(outcome.fused.get(kind, "")) for kind in KINDS)
-        lines.append(f"| {family} | {sites} | {outcome.graphs} | {', '.join(f'`{c}`' for c in outcome.declined)} |")
-    for status, title in (("fails", "Failures"), ("not run", "Not run")):
-        if counts[status]:
-            lines += ["", f"## {title}", "", "| Family | Why |", "|---|---|"]
-            lines += [f"| {name} | {o.note.replace('|', '/')} |" for name, o in outcomes.items() if o.status == status]
-    return "\n".join(lines) + "\n"
+def _models(name: str) -> list[tuple[str, str]]:
+    """The task and the family of each model that a name on the command line stands for."""
+    if name in TASKS:
+        return [(name, family) for family in sorted(TASKS[name].families)]
+    task, _, family = name.rpartition("/")
+    if (task or CAUSAL) not in TASKS or family not in TASKS[task or CAUSAL].families:
+        raise argparse.ArgumentTypeError(f"{name} is no task, FAMILY or TASK/FAMILY. The tasks: {', '.join(TASKS)}")
+    return [(task or CAUSAL, family)]
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.families", description=__doc__)
-    parser.add_argument("families", nargs="*", help="run only these, and write no page")
-    parser.add_argument("--seconds", type=float, default=180, help="the time limit for each model")
+    parser.add_argument("names", nargs="*", type=_models, help="run only these, as llama, masked or masked/bert")
+    parser.add_argument("--seconds", type=float, default=300, help="the time limit for each model")
+    parser.add_argument("--jobs", type=int, default=1, help="how many models run at once")
     parser.add_argument("--resume", type=Path, metavar="DIR", help="keep each result here, and skip those that exist")
     arguments = parser.parse_args(argv)
-    if unknown := set(arguments.families) - set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        parser.error(f"transformers has no causal language model named {', '.join(sorted(unknown))}")
     # On torch 2.11, Inductor's vector code for Mamba's backward writes past a buffer, under its own backend too.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
-    worker, outcomes = Worker(), {}
-    for family in arguments.families or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        kept = arguments.resume and arguments.resume / f"{family}.json"
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    for _ in range(arguments.jobs):
+        idle.put(Worker())
+
+    def run(model: tuple[str, str]) -> Outcome:
+        kept = arguments.resume and arguments.resume / model[0] / f"{model[1]}.json"
         if kept and kept.exists():
-            outcomes[family] = Outcome(**json.loads(kept.read_text()))
-            continue
-        outcome = outcomes[family] = worker.compare(family, arguments.seconds)
-        print(family, outcome.status, outcome.note or outcome.fused, *outcome.declined, flush=True)
+            return Outcome(**json.loads(kept.read_text()))
+        outcome = (worker := idle.get()).compare(*model, arguments.seconds)
+        idle.put(worker)
+        print("/".join(model), outcome.status, outcome.note or outcome.fused, *outcome.declined, flush=True)
         if kept:
             kept.parent.mkdir(parents=True, exist_ok=True)
             kept.write_text(json.dumps(asdict(outcome)))
-    if not arguments.families:
+        return outcome
+
+    models = [model for named in arguments.names or map(_models, TASKS) for model in named]
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        outcomes = dict(zip(models, pool.map(run, models), strict=True))
+    if not arguments.names:
         _PAGE.write_text(page(outcomes))
     return int(any(outcome.status == "fails" for outcome in outcomes.values()))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import Traced, step, sweep
 
-from bench import families
+from bench import families, family_page
 from bench.tiny_models import tiny_batch, tiny_model
 from coda_inductor.findings import EPILOGUE_KINDS
 
@@ -51,7 +51,7 @@ FAMILIES = {
 def test_family(family):
     options, fused, declined = FAMILIES[family]
     outcome = families.compare(family, **options)
-    assert (outcome.status, outcome.fused, outcome.declined) == ("agrees", fused, declined), outcome.note
+    assert (outcome.status, outcome.fused, list(outcome.declined)) == ("agrees", fused, declined), outcome.note
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_neox"])
@@ -85,9 +85,9 @@ def test_the_sweep_notices_a_wrong_gradient():
 
 
 def test_the_page_lists_every_outcome():
-    agrees = families.Outcome("agrees", fused={"rope": 2}, declined=["second-reader"], graphs=1)
-    page = families.page(
-        {"a": agrees, "b": families.Outcome("fails", "wrong"), "c": families.Outcome("not run", "slow")}
-    )
-    for row in ("| a |  |  | 2 |  |  |  |  |  | 1 | `second-reader` |", "| b | wrong |", "| c | slow |"):
-        assert row in page
+    agrees = family_page.Outcome("agrees", fused={"rope": 6}, declined={"second-reader": 2}, graphs=1)
+    fails, slow = family_page.Outcome("fails", "wrong"), family_page.Outcome("not run", "slow")
+    page = family_page.page({("causal", "a"): agrees, ("causal", "b"): fails, ("masked", "c"): slow}).splitlines()
+    assert "| a |  |  | 6 |  |  |  |  |  | 1 | `second-reader` |" in page
+    assert "| All | 1 | 1 | 1 | 75% | `second-reader` 2 |" in page
+    assert page.index("Fails (wrong): b.") < page.index("## Masked language models") < page.index("Not run (slow): c.")

@@ -4,6 +4,7 @@ import heapq
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import triton
@@ -25,9 +26,15 @@ def compile_case(program, family_name, capability, rows=None, options=()):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.cubin)
         file.flush()
-        command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
+        command = [_disassembler(), "-c", file.name]
         sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return Compiled(binary.ptx, sass, binary.shared_bytes)
+
+
+def _disassembler():
+    """Triton 3.6's own cannot read sm_103. CuTe DSL of the same age installs one that can."""
+    newer = Path(triton.__file__).parents[1] / "nvidia" / "cu13" / "bin" / "nvdisasm"
+    return newer if newer.exists() else triton.knobs.nvidia.nvdisasm.path
 
 
 def mainloops(sass):

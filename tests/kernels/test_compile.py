@@ -13,7 +13,7 @@ from tests.kernels import cases
 pytest.importorskip("triton")
 from tests.kernels import binaries
 
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99}
 BY_NAME = {case.name: case for case in cases.CASES + cases.FULL_SIZE}
 GEMMS = [case.name for case in cases.FULL_GEMMS]
 VARIANTS = [
@@ -106,11 +106,27 @@ def test_every_operation_compiles_for_hopper(compile_case, family, name):
         (90, "1B-out_residual", 512),
         (100, "1B-out_residual", None),
         (100, "1B-swiglu", None),
+        (103, "1B-down_residual", None),
         (120, "1B-head", None),
     ],
 )
 def test_triton_fits_other_gpus_and_row_counts(compile_case, capability, name, rows):
     assert_fits_and_does_not_spill(compile_case(name, "triton", capability, rows), capability)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [*(case.name for case in cases.FULL_SIZE), *grouped.NAMES])
+@pytest.mark.parametrize("capability", [capability for capability in SHARED_KIB if capability != 90])
+def test_every_shipped_program_fits_every_other_gpu(compile_program, capability, name):
+    if capability == 110 and binaries.triton.__version__.startswith("3.6."):
+        pytest.skip("this Triton's ptxas has no sm_110")
+    program = grouped.shipped(grouped.SHAPES["mixtral"])[name].program if name in grouped.NAMES else deepened(name)
+    compiled = compile_program(program, "triton", capability)
+    if program.a:
+        assert_fits_and_does_not_spill(compiled, capability)
+    else:
+        assert compiled.shared_bytes <= SHARED_KIB[capability] * 1024
+        assert not binaries.spills(compiled.sass.splitlines())
 
 
 @pytest.mark.parametrize("capability", [86, 90])

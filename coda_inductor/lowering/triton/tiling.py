@@ -15,7 +15,9 @@ from coda_inductor.lowering.plan import FEW_ROWS, Plan
 VECTOR_BYTES = 16
 
 _KIB = 1024
-_SHARED_BYTES = {70: 96 * _KIB, 75: 64 * _KIB, 80: 163 * _KIB, 87: 163 * _KIB, 90: 227 * _KIB, 100: 227 * _KIB}
+_WIDE_CORES = (90, 100, 103, 110)
+"""Their tensor cores read whole tiles from shared memory, which bulk copies fill."""
+_SHARED_KIB = {70: 96, 75: 64, 80: 163, 87: 163} | dict.fromkeys(_WIDE_CORES, 227)
 _ROW_BUCKETS = (16, FEW_ROWS, 512, 2048, 16384)
 _BUSY_TILES = 96
 """With fewer tiles than this, a large GPU idles, and smaller tiles win."""
@@ -80,7 +82,7 @@ class Tiling(NamedTuple):
 
 def shared_bytes(capability: int) -> int:
     """The shared memory that one block may use."""
-    return _SHARED_BYTES.get(capability, 99 * _KIB)
+    return _SHARED_KIB.get(capability, 99) * _KIB
 
 
 def choose(program: Program, rows: int | None, capability: int) -> Tiling:
@@ -171,7 +173,7 @@ def _gemm(program: Program, period: int, bucket: int, capability: int) -> Tiling
     # The most accumulator elements that a block's registers hold, beside what its loads need.
     if itemsize == 4 and not tf32:
         capacity = 64 * 64
-    elif itemsize == 2 and vectors and capability in (90, 100):
+    elif itemsize == 2 and vectors and capability in _WIDE_CORES:
         capacity = 128 * 256
     else:
         capacity = 128 * 128
@@ -191,7 +193,7 @@ def _gemm(program: Program, period: int, bucket: int, capability: int) -> Tiling
         raise Refusal(codes.PROGRAM, f"{accumulators} accumulators of {lanes} columns do not fit shared memory")
 
     # A descriptor costs the host some microseconds at each launch, which only a long kernel earns back.
-    tma = capability in (90, 100) and itemsize == 2 and vectors and bucket > 512 and columns % 8 == 0
+    tma = capability in _WIDE_CORES and itemsize == 2 and vectors and bucket > 512 and columns % 8 == 0
     large = rows * lanes * accumulators > 128 * 128
     strip = max(64, period) if lanes % period == 0 else lanes
     # Overlapping tiles slows a loop with several accumulators down, and multiplies the buffers of several A's.

@@ -17,7 +17,7 @@ import warnings
 import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
-from bench.family_page import KINDS, TOLERANCE, Outcome, page
+from bench.family_page import FP64_TOLERANCE, KINDS, TOLERANCE, Outcome, page
 from bench.tasks import CAUSAL, TASKS, Batch
 from tests.support import Traced, step
 
@@ -76,9 +76,27 @@ def compare(family: str, task: str = CAUSAL, *, inductor: bool = False, **overri
         without = _compiled(case, _Reshaping(disable=",".join((*KINDS, "mask"))))
         if without.status == "fails":
             return Outcome("not run", f"also without the pass: {without.note.partition(':')[0]}")
+        if outcome.error and (explained := _in_fp64(case, outcome)):
+            return explained
     elif inductor and (problem := _problem(case, "coda")[0]) and not _problem(case, "inductor")[0]:
         return Outcome("fails", f"with Inductor's code: {problem}")
     return outcome
+
+
+def _widened(case: _Case) -> _Case:
+    batch = {name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in case.batch.items()}
+    model = copy.deepcopy(case.model).double()
+    return _Case(model, batch, step(model, **batch))
+
+
+def _in_fp64(case: _Case, differing: Outcome) -> Outcome | None:
+    """The outcome of a model whose difference is only rounding: the same sites fuse in fp64, and are exact there."""
+    with contextlib.suppress(RuntimeError):  # Some operations have no fp64.
+        outcome = _compiled(wide := _widened(case), _Reshaping())
+        if outcome.status == "agrees" and outcome.error < FP64_TOLERANCE and outcome.fused == differing.fused:
+            own = worst_error(case.expected, wide.expected)[0]
+            return replace(outcome, status="agrees only in fp64", note=f"{differing.error:.0e}; eager {own:.0e}")
+    return None
 
 
 def _problem(case: _Case, backend: Traced | str) -> tuple[str, float]:
@@ -90,8 +108,7 @@ def _problem(case: _Case, backend: Traced | str) -> tuple[str, float]:
         return f"{type(problem).__name__}: {' '.join(str(problem).split())[:300]}", 0.0
     error, where = worst_error(found, expected)
     if error > TOLERANCE:  # Some tiny models amplify fp32's rounding that much, in eager too.
-        wide = {name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in batch.items()}
-        exact = step(copy.deepcopy(model).double(), **wide) if error < 10 * TOLERANCE else expected
+        exact = _widened(case).expected if error < 10 * TOLERANCE else expected
         if worst_error(found, exact)[0] > worst_error(expected, exact)[0]:
             return f"differs from eager: by {error:.1e} in {where}", error
     return "", error
@@ -100,7 +117,7 @@ def _problem(case: _Case, backend: Traced | str) -> tuple[str, float]:
 def _compiled(case: _Case, backend: Traced) -> Outcome:
     problem, error = _problem(case, backend)
     if problem:
-        return Outcome("fails", problem)
+        return Outcome("fails", problem, backend.fused, error=error)
     codes = dict(Counter(sorted(code for _, code in backend.declined)))
     return Outcome("agrees", "", backend.fused, codes, len(backend.graphs), error)
 

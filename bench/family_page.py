@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 import transformers
@@ -11,8 +11,9 @@ import transformers
 from bench.tasks import TASKS
 from bench.tiny_models import LAYERS
 
+Status = Literal["agrees", "agrees only in fp64", "fails", "not run"]
 KINDS = ("rmsnorm", "layernorm", "rope", "gated", "activation", "experts", "residual", "loss")
-TOLERANCE = 1e-4
+TOLERANCE, FP64_TOLERANCE = 1e-4, 1e-8
 _FREQUENT = 3
 _INTRODUCTION = f"""# Models
 
@@ -26,6 +27,10 @@ A model *agrees* if its outputs and every gradient are within {TOLERANCE:g} of e
 are. No GPU kernel runs, and the kernels can decline a site for reasons of their own. Dropout is off: where it is on,
 as in BERT's training, the residual behind it is declined.
 
+Batch norms of a few values and ties in a max-pool can amplify fp32's rounding beyond that. Such a model agrees *only in
+fp64*, to {FP64_TOLERANCE:g}, with the same sites fused. Beside it stand its difference in fp32,
+and eager's own from fp64.
+
 The numbers count fused sites, attention aside. Their share is of the sites that the report lists, fused or declined;
 an unfused sum or activation is listed only if it nearly matches. Several graphs mean graph breaks, and a graph that
 several layers share counts once. [patterns.md](patterns.md) explains the codes.
@@ -34,7 +39,7 @@ several layers share counts once. [patterns.md](patterns.md) explains the codes.
 
 @dataclass
 class Outcome:
-    status: Literal["agrees", "not run", "fails"]
+    status: Status
     note: str = ""
     fused: dict[str, int] = field(default_factory=dict)
     declined: dict[str, int] = field(default_factory=dict)
@@ -52,8 +57,8 @@ def page(outcomes: dict[tuple[str, str], Outcome]) -> str:
         _INTRODUCTION,
         f"With torch {torch.__version__} and transformers {transformers.__version__}:",
         "",
-        "| Models | Agree | Fail | Not run | Sites fused | Most frequent declines, with their sites |",
-        "|---|--:|--:|--:|--:|---|",
+        "| Models | Agree | Only in fp64 | Fail | Not run | Sites fused | Most frequent declines, with their sites |",
+        "|---|--:|--:|--:|--:|--:|---|",
         *(_summary(title, section.values()) for title, section in sections.items()),
         _summary("All", outcomes.values()),
     ]
@@ -68,13 +73,14 @@ def _summary(title: str, outcomes: Collection[Outcome]) -> str:
     declined = sum((Counter(outcome.declined) for outcome in outcomes), Counter[str]())
     share = fused / max(fused + declined.total(), 1)
     frequent = ", ".join(f"`{code}` {count}" for code, count in declined.most_common(_FREQUENT))
-    return f"| {title} | {counts['agrees']} | {counts['fails']} | {counts['not run']} | {share:.0%} | {frequent} |"
+    statuses = " | ".join(str(counts[status]) for status in get_args(Status))
+    return f"| {title} | {statuses} | {share:.0%} | {frequent} |"
 
 
 def _table(outcomes: dict[str, Outcome]) -> list[str]:
     lines = [f"| Family | {' | '.join(KINDS)} | Graphs | Declined |", f"|---|{'--:|' * (len(KINDS) + 1)}---|"]
     for family, outcome in outcomes.items():
-        if outcome.status == "agrees":
+        if outcome.status.startswith("agrees"):
             sites = " | ".join(str(outcome.fused.get(kind, "")) for kind in KINDS)
             lines.append(f"| {family} | {sites} | {outcome.graphs} | {', '.join(f'`{c}`' for c in outcome.declined)} |")
     return lines

@@ -10,6 +10,7 @@ from support import Traced, step, sweep
 from bench import families, family_page
 from bench.tiny_models import tiny_batch, tiny_model
 from coda_inductor.findings import EPILOGUE_KINDS
+from coda_inductor.reparam.algebra import join
 
 LLAMA = {"rmsnorm": 3, "rope": 1, "gated": 1, "residual": 2, "loss": 1}
 SANDWICH = LLAMA | {"rmsnorm": 5}
@@ -84,10 +85,16 @@ def test_the_sweep_notices_a_wrong_gradient():
     assert error > families.TOLERANCE
 
 
+@pytest.mark.long
+def test_fp64_does_not_excuse_a_wrong_fusion(monkeypatch):
+    monkeypatch.setattr(join, "uniform", lambda linear, number: number * 1.01)
+    assert families.compare("vit", "image", **ONE_LAYER).status == "fails"
+
+
 def test_the_page_lists_every_outcome():
     agrees = family_page.Outcome("agrees", fused={"rope": 6}, declined={"second-reader": 2}, graphs=1)
     fails, slow = family_page.Outcome("fails", "wrong"), family_page.Outcome("not run", "slow")
     page = family_page.page({("causal", "a"): agrees, ("causal", "b"): fails, ("masked", "c"): slow}).splitlines()
     assert "| a |  |  | 6 |  |  |  |  |  | 1 | `second-reader` |" in page
-    assert "| All | 1 | 1 | 1 | 75% | `second-reader` 2 |" in page
+    assert "| All | 1 | 0 | 1 | 1 | 75% | `second-reader` 2 |" in page
     assert page.index("Fails (wrong): b.") < page.index("## Masked language models") < page.index("Not run (slow): c.")

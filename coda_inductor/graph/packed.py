@@ -49,8 +49,7 @@ def _packed(view: Node, memory: Memory) -> _Packed | None:
     sizes: tuple[Any, ...] = shape(view)
     if axis < 1 or len(sizes) < axis + 3 or not same_shape(sizes[:axis], shape(whole)[:-1]):
         return None
-    # Nothing may write to a piece of a split, the caller included, where it may to a tensor that was indexed.
-    if memory.writers(whole) or memory.is_shared_with_caller(whole) or view not in memory.aliases(whole):
+    if memory.writers(whole) or view not in memory.aliases(whole):
         return None
     between, order = [view], tuple(range(len(sizes)))
     while len(users := list(between[-1].users)) == 1 and calls[users[0]].name == "permute":
@@ -58,6 +57,8 @@ def _packed(view: Node, memory: Memory) -> _Packed | None:
         between += users
     if len(users) == 1 and calls[users[0]].name == "pieces":
         between += users
+    elif memory.is_shared_with_caller(whole):  # Autograd lets it write to an indexed tensor, but not to a split one.
+        return None
     pieces = {}
     for piece in between[-1].users:
         if calls[piece].name != "slice" or [cut.axis for cut in calls[piece]["cuts"]] != [order.index(axis)]:

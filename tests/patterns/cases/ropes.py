@@ -266,13 +266,19 @@ def packed_permuted_and_indexed_out_of_order(t):
 def packed_with_flat_rows(t):
     q, k, v = F.linear(t.x.flatten(0, 1), t.qkv).reshape(16, 3, 4, 8).permute(1, 0, 2, 3).unbind(0)
     cos, sin = (table.flatten(0, 1)[:, None] for table in (t.batch_cos, t.batch_sin))
-    return rotate(q, cos, sin), rotate(k, cos, sin), v.cumsum(0)
+    return rotate(q, cos, sin), rotate(k, cos, sin), v
 
 
 @case("rope")
 def packed_and_unbound_along_the_heads(t):
     q, k, *others = packed(t.x, t).transpose(1, 2).unbind(3)
     return rotate(q, t.cos, t.sin) + rotate(k, t.cos, t.sin) + others[0] * others[1]
+
+
+@case(declined="rope:rope-path")
+def packed_and_indexed_with_the_values_returned(t):
+    qkv = packed(t.x, t).permute(2, 0, 3, 1, 4)
+    return rotate(qkv[0], t.cos, t.sin), rotate(qkv[1], t.cos, t.sin), qkv[2]
 
 
 @case(declined="rope:rope-path")

@@ -15,9 +15,9 @@ from coda_inductor.graph.effects import modes
 from coda_inductor.graph.memory import Memory
 from coda_inductor.graph.nodes import example, run
 from coda_inductor.graph.spelling import indices
-from coda_inductor.graph.values import same_shape, shape
+from coda_inductor.graph.values import same_shape, same_width, shape
 
-_LAYERS = ("linear", "matmul", "add", "cast")
+_LAYERS = ("linear", "matmul", "addmm", "add", "cast")
 """What a linear layer ends with, its bias and adapters included."""
 
 
@@ -43,7 +43,7 @@ def split_before_viewing(graph: Graph, memory: Memory) -> bool:
 
 def _packed(view: Node, memory: Memory) -> _Packed | None:
     calls = memory.calls
-    if calls[view].name != "reshape" or calls[whole := calls[view].input].name not in _LAYERS:
+    if calls[view].name != "reshape" or not _may_be_a_layer(whole := calls[view].input, memory):
         return None
     axis = len(shape(whole)) - 1
     sizes: tuple[Any, ...] = shape(view)
@@ -74,6 +74,12 @@ def _packed(view: Node, memory: Memory) -> _Packed | None:
         return None
     order = tuple(own - (own > axis) for own in order if own != axis)
     return _Packed(whole, inner, order, pieces, between) if private.is_plain_example(example(whole)) else None
+
+
+def _may_be_a_layer(node: Node, memory: Memory) -> bool:
+    while (call := memory.calls[node]).name == "reshape" and same_width(node, call.input):
+        node = call.input
+    return call.name in _LAYERS
 
 
 def _respell(packed: _Packed) -> None:

@@ -263,6 +263,13 @@ def packed_permuted_and_indexed_out_of_order(t):
 
 
 @case("rope")
+def packed_by_addmm(t):
+    z = torch.addmm(t.qkv[:, 0], t.x.view(-1, 8), t.qkv.t()).view(2, 8, 96)
+    q, k, v = z.unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4).unbind()
+    return rotate(q, t.cos, t.sin), rotate(k, t.cos, t.sin), v
+
+
+@case("rope")
 def packed_with_flat_rows(t):
     q, k, v = F.linear(t.x.flatten(0, 1), t.qkv).reshape(16, 3, 4, 8).permute(1, 0, 2, 3).unbind(0)
     cos, sin = (table.flatten(0, 1)[:, None] for table in (t.batch_cos, t.batch_sin))

@@ -209,6 +209,7 @@ def test_operations_on_single_rows(name):
     backend, before = Rewritten(padding="skip"), routes.served["blocks"]
     result, kept = run(Model(**ROW_WISE[name]), backend)
     assert sites(backend) == SKIPS
+    assert backend.fused["residual"] == 2
     assert routes.served["blocks"] == before + 2
     assert not result[~kept].any()
 

@@ -69,8 +69,8 @@ def compare(family: str, task: str = CAUSAL, *, inductor: bool = False, **overri
         model = TASKS[task].model(family, **overrides)
         batch = TASKS[task].batch(model)
         case = _Case(model, batch, step(model, **copy.deepcopy(batch)))
-    except Exception:
-        return Outcome("not run", "no tiny version")
+    except Exception as problem:
+        return Outcome("not run", f"no tiny version: {type(problem).__name__}")
     outcome = _compiled(case, _Reshaping())
     if outcome.status == "fails":
         without = _compiled(case, _Reshaping(disable=",".join((*KINDS, "mask"))))

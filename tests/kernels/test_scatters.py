@@ -84,7 +84,7 @@ def test_inductor_adds_into_the_heads_gradient_in_place(device, caplog):
     model = tiny_llama(num_hidden_layers=0, vocab_size=9000, tie_word_embeddings=True).to(device)
     inputs = batch(model, 4, 100)
     inputs["input_ids"] %= 7
-    compiled = torch.compile(model, backend="coda", options={"coda.kernels": "reference"})
+    compiled = torch.compile(model, backend="coda", options={"coda.kernels": "reference", "fx_graph_cache": False})
     found, (*_, backward) = run_and_get_code(lambda: step(model, call=compiled, **inputs))
     assert_same(found, step(model, **inputs), 2e-5)
     assert backward.count("((9000, 32), (32, 1), torch.float32)") == 1

@@ -206,12 +206,12 @@ def evaluate(operands: Sequence[Tensor], program: str) -> list[Tensor]:
 
 
 @define(
-    "(Tensor[] tensors, bool by_kernel) -> Tensor",
-    lambda tensors, by_kernel: tensors[0].new_empty(1 + blocks.count(tensors[0].shape[0]), dtype=torch.int32),
+    "(Tensor[] tensors, bool by_kernel, Tensor? known=None) -> Tensor",
+    lambda tensors, *_: tensors[0].new_empty(1 + blocks.count(tensors[0].shape[0]), dtype=torch.int32),
 )
-def nonzero_blocks(tensors: Sequence[Tensor], by_kernel: bool) -> Tensor:
-    """`blocks.nonzero` of contiguous vectors and matrices."""
-    return _scanner()(tensors) if by_kernel else blocks.nonzero(tensors)
+def nonzero_blocks(tensors: Sequence[Tensor], by_kernel: bool, known: Tensor | None = None) -> Tensor:
+    """`blocks.nonzero` of contiguous vectors and matrices. Only the kernel takes a list of `known` live blocks."""
+    return _scanner()(tensors, known) if by_kernel else blocks.nonzero(tensors)
 
 
 @functools.cache

@@ -19,9 +19,8 @@ pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reaso
 F = torch.nn.functional
 
 
-def edited(function, *inputs):
-    """The launches that remain, once the results and every write have been found equal to eager's."""
-    graphs = []
+def editing(graphs, options=Options("triton")):  # noqa: B008 (it is frozen)
+    """A backend that puts each edited graph into `graphs`."""
 
     def compiler(module, _):
         remove_noop_ops(module.graph)
@@ -32,13 +31,18 @@ def edited(function, *inputs):
         return make_boxed_func(module.forward)
 
     def backend(module, examples):
-        transform(module, Options("triton"))
+        transform(module, options)
         settings = {"decompositions": select_decomp_table(), "keep_inference_input_mutations": True}
         return aot_autograd(fw_compiler=compiler, **settings)(module, examples)
 
-    copies = [x.clone() for x in inputs]
+    return backend
+
+
+def edited(function, *inputs):
+    """The launches that remain, once the results and every write have been found equal to eager's."""
+    graphs, copies = [], [x.clone() for x in inputs]
     with torch.no_grad():
-        found = torch.compile(function, backend=backend, fullgraph=True)(*inputs)
+        found = torch.compile(function, backend=editing(graphs), fullgraph=True)(*inputs)
         torch.testing.assert_close((found, inputs), (function(*copies), tuple(copies)), rtol=1e-4, atol=1e-4)
     returned = found if isinstance(found, tuple) else (found,)
     assert not any(x.untyped_storage() is y.untyped_storage() for x in returned for y in inputs)
@@ -95,3 +99,18 @@ def test_a_norms_statistic_is_finished_by_the_launch_that_reads_it():
     a, b, partials = tensors = [torch.randn(3, 96), torch.randn(40, 96), torch.rand(3, 3)]
     expected = a @ b.T * torch.rsqrt(partials.sum(0) / 96 + 0.3)[:, None]
     torch.testing.assert_close(reference.evaluate(program, tensors), [expected])
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_a_gradient_that_a_launch_has_stored_is_not_searched_again(shifted):
+    def blocks(h, *weights):
+        for first, second in zip(weights[::2], weights[1::2], strict=True):
+            h = h + F.linear(F.gelu(F.linear(F.rms_norm(h, (16,)), first)), second)
+            h = h.roll(128, 0) if shifted else h
+        return h[:100].square().sum()
+
+    inputs = [torch.randn(size, 16).div_(4).requires_grad_() for size in (384, 16, 16, 16, 16)]
+    graphs = []
+    found = torch.autograd.grad(torch.compile(blocks, backend=editing(graphs), fullgraph=True)(*inputs), inputs)
+    torch.testing.assert_close(found, torch.autograd.grad(blocks(*inputs), inputs), rtol=1e-4, atol=1e-4)
+    assert len(graphs[1].find_nodes(op="call_function", target=torch.ops.coda.nonzero_blocks.default)) == 1 + shifted

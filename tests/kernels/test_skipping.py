@@ -131,3 +131,4 @@ def test_the_kernel_lists_the_blocks_that_the_reference_does(dtype):
     found = op.nonzero_blocks([wide, narrow, vector], True)
     assert found[:5].tolist() == [4, 0, 2, 4, rows // BLOCK]
     assert torch.equal(found, blocks.nonzero([wide, narrow, vector]))
+    assert torch.equal(op.nonzero_blocks([wide], True, blocks.nonzero([narrow, vector])), found)

@@ -4,10 +4,11 @@ import logging
 
 from torch.fx import Graph
 
-from coda_inductor.lowering.peepholes import launches, partials, scatters, slots
+from coda_inductor.lowering.peepholes import launches, lists, partials, scatters, slots
 
 PEEPHOLES = {
     "table gradients summed in a small buffer": scatters.compact,
+    "searches that start from a list": lists.reuse_all,
     "launches that finish a reduction": partials.absorb_all,
     "launches that store in a slot": slots.absorb_all,
     "launches that return no list": launches.unlist_lone_results,

@@ -1,5 +1,6 @@
 """Reads and edits the calls of ``coda::launch`` in an ATen graph."""
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,12 +8,13 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from coda_inductor.epilogue.program import Program
+from coda_inductor.epilogue.program import Output, Program
 from coda_inductor.lowering import op  # noqa: F401 (registers the ops)
 from coda_inductor.lowering.plan import FEW_ROWS, Plan
 from coda_inductor.torch_private import inductor_setting, value
 
 LAUNCH = torch.ops.coda.launch.default
+_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default, torch.ops.aten.alias.default)
 
 
 class Call(NamedTuple):
@@ -21,18 +23,43 @@ class Call(NamedTuple):
     program: Program
     plan: Plan
 
+    @property
+    def blocks(self) -> Node | None:
+        """The list of its live rows."""
+        return self.operands[-1] if self.program.skips == "rows" else None
+
+
+def call_of(node: Node) -> Call:
+    operands, program, plan = node.args
+    return Call(node, list(operands), Program.loads(program), Plan.loads(plan))
+
+
+def unviewed(node: Node) -> Node:
+    """The earliest node that holds the same elements in the same shape."""
+    found, shape = node, value(node).shape
+    while node.target in _RESHAPES:
+        node = node.all_input_nodes[0]
+        found = node if str(value(node).shape) == str(shape) else found
+    return found
+
+
+def producer(matrix: Node) -> tuple[Call, int, Output] | None:
+    """The launch that gives `matrix`, and which part and output of it does."""
+    item = unviewed(matrix)
+    if item.target is not operator.getitem or item.args[0].target is not LAUNCH:
+        return None
+    call = call_of(item.args[0])
+    return call, *[(i, output) for i, part in enumerate(call.program.parts) for output in part.outputs][item.args[1]]
+
 
 def short_calls(graph: Graph) -> Iterator[Call]:
     """The GEMMs beside which another kernel's launch would cost much.
 
     Each is read when its turn comes, so it shows the edits made for those before it.
     """
-    for node in graph.find_nodes(op="call_function", target=LAUNCH):
-        operands, program_text, plan_text = node.args
-        plan = Plan.loads(plan_text)
-        short = plan.family == "triton" and plan.rows <= FEW_ROWS
-        if short and (program := Program.loads(program_text)).a and not program.skips:
-            yield Call(node, list(operands), program, plan)
+    for call in map(call_of, graph.find_nodes(op="call_function", target=LAUNCH)):
+        if call.plan.family == "triton" and call.plan.rows <= FEW_ROWS and call.program.a and not call.program.skips:
+            yield call
 
 
 def unlist_lone_results(graph: Graph) -> int:

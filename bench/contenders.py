@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,7 +20,6 @@ from bench.workloads import Workload
 from coda_inductor.attention.kernels import choice, flash4
 from coda_inductor.findings import ATTENTION_KINDS, KINDS
 from coda_inductor.lowering import op
-from coda_inductor.lowering.codes import UNTRIED
 from coda_inductor.lowering.plan import FEW_ROWS
 from coda_inductor.measure import Step
 
@@ -42,15 +41,22 @@ class Contender:
     """FlashAttention-4 is used if it is installed."""
     padding: str = "exact"
     logits: str = "stored"
+    precision: str = "model"
+    torchao: str | None = None
+    """The recipe by which torchao converts the layers to FP8."""
     layerwise: bool = False
     """Through `coda_inductor.compile`."""
+
+    @property
+    def in_fp8(self) -> bool:
+        return self.precision == "fp8" or self.torchao is not None
 
     def unsuited(self, workload: Workload, device: torch.device) -> str | None:
         if self.unmasked and not workload.is_causal:
             return "this batch needs its mask"
         if self.padding == "skip" and (workload.batch not in ("padded", "chat") or not workload.training):
             return "this batch has no padding to skip"
-        if (self.liger or self.kernels != "auto") and device.type != "cuda":
+        if (self.liger or self.torchao or self.kernels != "auto") and device.type != "cuda":
             return "needs a GPU"
         return None
 
@@ -65,9 +71,11 @@ class Contender:
             assert base.config._attn_implementation == _UNMASKED
         if self.spelled:
             base.set_attn_implementation("eager")
+        if self.torchao:
+            with_torchao(base, self.torchao)
         patches = _apply_liger(base) if self.liger else nullcontext if self.flash else _without_flash
         own: dict[str, Any] = {"kernels": self.kernels, "disable": self.disabled, "dump": dump}
-        own |= {"padding": self.padding, "logits": self.logits}
+        own |= {"padding": self.padding, "logits": self.logits, "precision": self.precision}
         if self.layerwise:
             model = coda_inductor.compile(model, **own)
         elif self.backend:
@@ -90,10 +98,11 @@ class Contender:
         problems = [f"{kind} is disabled but fused" for kind in self.disabled if fused[kind]]
         spelled = self.spelled or workload.attention == "eager"
         for kind, count in _expected(workload, spelled, self.layerwise).items():
-            untried = declined[kind, UNTRIED.name]
-            if not {kind, "mask" * (kind == "attention")} & set(self.disabled) and fused[kind] + untried < count:
+            if not {kind, "mask" * (kind == "attention")} & set(self.disabled) and fused[kind] < count:
                 problems.append(f"{fused[kind]} {kind} fused, not {count}")
         problems += [f"declined [{code}]" for kind, code in declined if kind == "rows"]
+        in_fp8 = sum(site.get("precision") == "fp8" for graph in graphs for site in graph["fused"])
+        problems += ["no site is in FP8"] * (self.precision == "fp8" and not in_fp8)
         problems += [f"{name} failed" for name in choice.broken]
         hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
         cute = hopper and self.kernels != "triton" and workload.rows * workload.length > FEW_ROWS
@@ -105,6 +114,7 @@ class Contender:
         parts = (
             ", ".join(f"{count} {kind}" for kind, count in fused.items()) or "nothing",
             f"kernels: {', '.join(sorted(kernels))}" if kernels else "",
+            f"{in_fp8} in FP8" if in_fp8 else "",
             f"attention: {', '.join(providers)}" if providers else "",
             "launches: " + ", ".join(f"{count} {name}" for name, count in ran.items()) if ran else "",
             *(f"declined {count} {kind} [{code}]" for (kind, code), count in declined.items()),
@@ -115,6 +125,14 @@ class Contender:
 def launches() -> Counter[str]:
     """How many kernels of each family this process has launched."""
     return sum((Counter({kernel.plan.family: kernel.launches}) for kernel in op.kernels.values()), Counter())
+
+
+def with_torchao(model: torch.nn.Module, recipe: str, *, emulate: bool = False) -> None:
+    """Converts every linear layer but the head, which coda leaves alone too."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    config = replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulate)
+    convert_to_float8_training(model, config=config, module_filter_fn=lambda _, name: "lm_head" not in name)
 
 
 def _without_flash() -> AbstractContextManager[Any]:
@@ -156,7 +174,10 @@ CONTENDERS = {
     "inductor": Contender("inductor"),
     "tuned": Contender("inductor", unmasked=True),
     "liger": Contender(liger=True),
+    "torchao-rowwise": Contender("inductor", unmasked=True, torchao="rowwise"),
+    "torchao-tensorwise": Contender("inductor", unmasked=True, torchao="tensorwise"),
     "coda": Contender("coda"),
+    "coda-fp8": Contender("coda", precision="fp8"),
     "coda-tuned": Contender("coda", unmasked=True),
     "coda-mask-only": Contender("coda", disabled=tuple(kind for kind in KINDS if kind not in ATTENTION_KINDS)),
     "coda-no-mask": Contender("coda", disabled=("mask",)),

@@ -78,7 +78,8 @@ def run(
                 if workload.qlora:
                     row["skipped"] = "not compared, since each contender's dropout draws other numbers"
                 elif reference is not None:
-                    found = agreement(outcome, reference[1], workload.compute_dtype(device))
+                    dtype = torch.float8_e4m3fn if contender.in_fp8 else workload.compute_dtype(device)
+                    found = agreement(outcome, reference[1], dtype)
                     row["agreement"] = asdict(found) | {"reference": reference[0]}
                     if not found.holds and not (workload.is_routed and _as_near_as_inductor(label, rows)):
                         row["problems"].append(f"DISAGREES with {reference[0]}: {found}")

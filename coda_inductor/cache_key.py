@@ -20,7 +20,7 @@ def cache_key(options: Options, transformed: Transformed) -> str:
     facts = (
         installation(),
         attention,
-        (options.kernels, options.padding, options.logits),
+        (options.kernels, options.padding, options.logits, options.precision),
         sorted(options.disable),
         sorted(map(repr, transformed.targets)),
         plans,

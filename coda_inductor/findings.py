@@ -42,6 +42,9 @@ class Fused:
     kernel: str
     provider: str | None = None
     """Whose kernel an attention gets, if its mask has a structure."""
+    fp8: bool = False
+    not_fp8: tuple[Code, str] | None = None
+    """Why not, if it was asked for."""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class Limits(NamedTuple):
     worst: float
 
 
+_FP8_LIMITS = Limits(loss=1e-2, typical=0.4, worst=0.6)
 _HALF_LIMITS = Limits(loss=2e-3, typical=0.1, worst=0.3)
 _FULL_LIMITS = Limits(loss=1e-4, typical=1e-3, worst=1e-2)
 
@@ -68,7 +69,7 @@ class Timing:
 
 def agreement(outcome: Outcome, reference: Outcome, dtype: torch.dtype) -> Agreement:
     """Compare two steps that computed in `dtype`. A NaN, or a gradient that one of them lacks, never agrees."""
-    limits = _HALF_LIMITS if dtype.itemsize <= 2 else _FULL_LIMITS
+    limits = {1: _FP8_LIMITS, 2: _HALF_LIMITS}.get(dtype.itemsize, _FULL_LIMITS)
     value = _difference(outcome.value, reference.value)
     errors = {
         name: _difference(outcome.gradients.get(name), reference.gradients.get(name))

@@ -9,9 +9,14 @@ from typing import Any, TypeVar
 from coda_inductor.findings import KINDS, Kind
 from coda_inductor.lowering.choice import KERNELS
 
-_CHOICES = {"kernels": KERNELS, "padding": ("exact", "skip"), "logits": ("stored", "lazy")}
+_CHOICES = {
+    "kernels": KERNELS,
+    "padding": ("exact", "skip"),
+    "logits": ("stored", "lazy"),
+    "precision": ("model", "fp8"),
+}
 """The values of each, the default first."""
-NAMES = ("coda.kernels", "coda.disable", "coda.dump", "coda.padding", "coda.logits")
+NAMES = ("coda.kernels", "coda.disable", "coda.dump", "coda.padding", "coda.logits", "coda.precision")
 
 _Word = TypeVar("_Word", bound=str)
 
@@ -23,6 +28,7 @@ class Options:
     dump: Path | None = None
     padding: str = "exact"
     logits: str = "stored"
+    precision: str = "model"
 
 
 def split(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:

@@ -82,7 +82,8 @@ def transform(
     Unless it will be `wrapped`, the graph keeps its results, and all of them their gradients. If it is a layer of a
     stack, `uniform` tells whether the others are built like it.
     """
-    trials = Trials(target or options.kernels, search=search, skips="rows" not in options.disable)
+    fp8 = options.precision == "fp8"
+    trials = Trials(target or options.kernels, search=search, skips="rows" not in options.disable, fp8=fp8)
     unfused = options.disable >= set(KINDS) - {"attention", "rows", "experts"}
     for _, body, callers in () if unfused else list(_bodies(module, "", (), set())):
         if set(callers) <= {CHECKPOINT, "invoke_subgraph"} and four_bit.respell(body.graph):

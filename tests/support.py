@@ -156,9 +156,9 @@ class NotRun(Exception):
     pass
 
 
-def traced_only(model, target, *args, **arguments):
+def traced_only(model, target, *args, options=None, **arguments):
     """The forward and backward graphs for `target`, whose kernels could not run here."""
-    backend = Traced(target)
+    backend = Traced(target, **options or {})
 
     def halt(*_):
         raise NotRun

@@ -43,7 +43,7 @@ def run(request: Request, steps: int, random_weights: bool, directory: Path | No
     with tempfile.TemporaryDirectory() as scratch:
         directory = options.dump or Path(scratch)
         try:
-            own = {"coda.dump": str(directory), "coda.padding": options.padding}
+            own = {"coda.dump": str(directory), "coda.padding": options.padding, "coda.precision": options.precision}
             results = _measure(workload, model, workload.inputs(device), steps, own)
         except torch.OutOfMemoryError as error:
             raise Problem(f"out of memory at {workload}; lower --batch or --length") from error
@@ -106,7 +106,9 @@ def _measure(workload: Workload, model: Any, inputs: dict[str, Any], rounds: int
             progress.advance(task)
             announce(f"Compiling with {name}")
             seconds, outcome = first_step(name)
-            first[name] = seconds, measure.agreement(outcome, expected, workload.dtype)
+            in_fp8 = name == "coda" and options["coda.precision"] == "fp8"
+            dtype = torch.float8_e4m3fn if in_fp8 else workload.dtype
+            first[name] = seconds, measure.agreement(outcome, expected, dtype)
             del outcome
         progress.advance(task)
         announce("Timing")

@@ -13,7 +13,7 @@ def checked(directory: Path | None, padding: str | None, capability: int | None)
     """Finds bad values and an unwritable directory now, rather than after a model has been loaded."""
     try:
         options, _ = split({name: x for name, x in (("coda.dump", directory), ("coda.padding", padding)) if x})
-        require(Target(options.kernels, capability))
+        require(Target(options.kernels, capability, fp8=options.precision == "fp8"))
         if options.dump:
             dump.into(options.dump)
     except (ValueError, DumpError, KernelUnavailable) as error:

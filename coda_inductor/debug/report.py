@@ -58,9 +58,12 @@ def size(count: float) -> str:
 
 
 def _fused(site: Fused) -> Entry:
-    return {"kind": site.kind, **_place(site.source), "kernel": site.kernel} | (
-        {"provider": site.provider} if site.provider else {}
-    )
+    optional = {
+        "provider": site.provider,
+        "precision": site.fp8 and "fp8",
+        "not_fp8": site.not_fp8 and {"code": site.not_fp8[0].name, "reason": site.not_fp8[1]},
+    }
+    return {"kind": site.kind, **_place(site.source), "kernel": site.kernel} | {k: x for k, x in optional.items() if x}
 
 
 def _declined(site: Declined) -> Entry:

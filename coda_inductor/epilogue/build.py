@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coda_inductor.epilogue.language import Expr, Result, dtype_name, ordered
-from coda_inductor.epilogue.program import ITEMSIZE, Axis, Op, Operand, Output, Part, Program, Role
+from coda_inductor.epilogue.program import FP8, ITEMSIZE, Axis, Op, Operand, Output, Part, Program, Role
 
 
 def build(
@@ -29,14 +29,22 @@ def build(
     reduced = program.precision
     typed = (p._replace(outputs=tuple(o._replace(dtype=o.dtype or reduced) for o in p.outputs)) for p in built)
     program = program._replace(parts=tuple(typed))
+    if program.a and any(output.transposed for output in program.outputs):
+        raise ValueError("only a pass stores a transposed matrix")
     if blocks is None:
         return program, builder.tensors
-    if along == "depth" and program.has_epilogue:
-        raise ValueError("a launch that skips along the depth stores one plain product")
+    if along == "depth" and not _is_scaled_product(program):
+        raise ValueError("a launch that skips along the depth stores one plain product, which only vectors scale")
     lists: dict[Role, Tensor] = {"blocks": blocks} if segments is None else {"segments": segments, "blocks": blocks}
     shares = int(segments.shape[0]) - 1 if segments is not None and along == "depth" else 1
     operands = (*program.operands, *(Operand(role, "int32", 0) for role in lists))
     return program._replace(operands=operands, skips=along, shares=shares), [*builder.tensors, *lists.values()]
+
+
+def _is_scaled_product(program: Program) -> bool:
+    names = [op.name for part in program.parts for op in part.ops]
+    plain = len(program.a) == names.count("accumulator") == 1 and set(names) <= {"accumulator", "row", "column", "mul"}
+    return plain and [output.sink for output in program.outputs] == ["store"]
 
 
 class _Builder:
@@ -64,8 +72,8 @@ class _Builder:
             op = Op(name, tuple(position[arg] for arg in expr.args), attrs)
             position[expr] = ops.setdefault(repr(op), (len(ops), op))[0]
         outputs = (
-            Output(r.sink, position[r.value], dtype_name(r.dtype) if r.dtype else "", r.scratch and self._skips)
-            for r in results
+            Output(sink, position[value], dtype_name(dtype) if dtype else "", scratch and self._skips, transposed)
+            for sink, value, dtype, scratch, transposed in results
         )
         return Part(_width(exprs), tuple(accumulators), tuple(op for _, op in ops.values()), tuple(outputs))
 
@@ -77,7 +85,7 @@ class _Builder:
             raise ValueError("all accumulators of a launch read the same A operands, in the same order")
         for left, right in zip(a, b, strict=True):
             x, w = self.operands[left], self.operands[right]
-            if x.width != w.width or not x.dtype == w.dtype == self.operands[a[0]].dtype:
+            if x.width != w.width or x.dtype != w.dtype or self.operands[a[0]].dtype not in (x.dtype, FP8):
                 raise ValueError(f"cannot multiply {x} by {w}")
         return b
 
@@ -92,7 +100,7 @@ class _Builder:
             if not transposed and not _unit(tensor, -1):
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
             self._known[key] = len(self.operands)
-            width = 0 if self._any_depth else 1 if role == "row" else int(tensor.shape[-1])
+            width = 1 if role == "row" else 0 if self._any_depth and role != "column" else int(tensor.shape[-1])
             self.operands.append(Operand(role, dtype_name(tensor.dtype), width, transposed, stacked))
             self.tensors.append(tensor)
         return self._known[key]

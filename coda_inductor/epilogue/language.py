@@ -4,7 +4,8 @@
 >>> program, operands = build([store(h, x.dtype), store(h * column(gain), x.dtype), row_sum(h * h)])  # doctest: +SKIP
 
 CODA's five primitives are: maps (operators, `call`, `partner`), vectors (`row`, `column`), tiles (`tile`, `table`,
-`store`), reductions (`row_sum`, `column_sum`, `group_sum`) and online state (`row_logsumexp`).
+`store`), reductions (`row_sum`, `column_sum`, `group_sum`, `row_peak`, `column_peak`) and online state
+(`row_logsumexp`).
 """
 
 from __future__ import annotations
@@ -70,6 +71,7 @@ class Result(NamedTuple):
     value: Expr
     dtype: torch.dtype | None = None
     scratch: bool = False
+    transposed: bool = False
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -132,9 +134,12 @@ def group_sum(value: Expr, period: int) -> Expr:
     return Expr("group_sum", (value,), (period,))
 
 
-def store(value: Expr, dtype: torch.dtype, *, scratch: bool = False) -> Result:
-    """Only launches that skip the same rows may read `scratch`, so its dead rows are not written."""
-    return Result("store", value, dtype, scratch)
+def store(value: Expr, dtype: torch.dtype, *, scratch: bool = False, transposed: bool = False) -> Result:
+    """Only launches that skip the same rows may read `scratch`, so its dead rows are not written.
+
+    A `transposed` matrix has a column for each row, and then zeros to the end of a block.
+    """
+    return Result("store", value, dtype, scratch, transposed)
 
 
 def row_sum(value: Expr) -> Result:
@@ -145,6 +150,16 @@ def row_sum(value: Expr) -> Result:
 def column_sum(value: Expr) -> Result:
     """The sum of each column: ``[N]``."""
     return Result("column_sum", value)
+
+
+def row_peak(value: Expr) -> Result:
+    """The largest magnitude in each row, or NaN if it holds one: ``[M]``."""
+    return Result("row_peak", value)
+
+
+def column_peak(value: Expr) -> Result:
+    """The same for each column: ``[N]``."""
+    return Result("column_peak", value)
 
 
 def row_logsumexp(value: Expr) -> Result:

@@ -22,10 +22,13 @@ argument       i                           only in a `Formula`: the formula's i-
 
 and the elementwise maps of `ARITY`, which mean what PyTorch's functions of those names mean, NaN included.
 
+Terms in FP8 may be followed by terms in a wider dtype. What is stored in FP8 must lie within its range, or be NaN.
+
 A program may *skip*. Its last operand then lists which blocks of `BLOCK` positions are live (see `blocks`), along:
 
 - ``rows``: in a dead block of M no operand is read, and every output is zero, but for *scratch*, which is not written;
-- ``depth``: a dead block of K is left out of the one product that it stores. K is then known only at run time.
+- ``depth``: a dead block of K is left out of the one product that it stores, which vectors may scale. K is then known
+  only at run time.
 
 Such a program may be *segmented*: its live blocks fall into runs, which the int32 vector before the list tells. Along:
 
@@ -45,7 +48,7 @@ from coda_inductor.tree import record
 
 Role = Literal["a", "b", "tile", "row", "column", "partials", "segments", "blocks"]
 Axis = Literal["rows", "depth"]
-Sink = Literal["store", "row_sum", "column_sum", "row_logsumexp"]
+Sink = Literal["store", "row_sum", "column_sum", "row_logsumexp", "row_peak", "column_peak"]
 
 UNARY = ("neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos")
 ARITY: dict[str, int] = {
@@ -54,7 +57,8 @@ ARITY: dict[str, int] = {
     "where": 3,
 }
 LOADS = ("tile", "row", "column")
-ITEMSIZE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+FP8 = "float8_e4m3fn"
+ITEMSIZE = {FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 BLOCK = 128
 _SHAPES = {"b": "N, {}", "row": "M", "column": "{}", "partials": "{}, M", "segments": "...", "blocks": "..."}
 
@@ -106,6 +110,21 @@ class Output(NamedTuple):
     value: int
     dtype: str
     scratch: bool = False
+    transposed: bool = False
+    """A pass may store ``[N, M]``. M is then rounded up to whole blocks, with zeros."""
+
+    @property
+    def by_rows(self) -> bool:
+        """Whether it is one number for each row."""
+        return self.sink.startswith("row")
+
+    @property
+    def by_columns(self) -> bool:
+        return self.sink.startswith("column")
+
+    @property
+    def is_peak(self) -> bool:
+        return self.sink.endswith("peak")
 
 
 class Part(NamedTuple):
@@ -143,9 +162,18 @@ class Program(NamedTuple):
         return self.segmented and self.skips == "depth"
 
     @property
+    def is_fp8(self) -> bool:
+        """Whether it multiplies in FP8."""
+        return bool(self.a) and self.operands[self.a[0]].dtype == FP8
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [output for part in self.parts for output in part.outputs]
+
+    @property
     def buffers(self) -> int:
         """How many operands and outputs there are. Those are numbered in this order."""
-        return len(self.operands) + sum(len(part.outputs) for part in self.parts)
+        return len(self.operands) + len(self.outputs)
 
     @property
     def stacked(self) -> list[int]:
@@ -198,7 +226,8 @@ class Program(NamedTuple):
         for part in self.parts:
             lines.append(f"with part(N={part.width}):")
             lines += [f"    v{i} = {self._spell(part, op)}" for i, op in enumerate(part.ops)]
-            lines += [f"    {x.sink}(v{x.value}, {x.dtype}{', scratch' * x.scratch})" for x in part.outputs]
+            for x in part.outputs:
+                lines.append(f"    {x.sink}(v{x.value}, {x.dtype}{', scratch' * x.scratch}{', T' * x.transposed})")
         return "\n".join(lines)
 
     def _name(self, operand: int) -> str:

@@ -5,16 +5,28 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coda_inductor.epilogue import blocks
-from coda_inductor.epilogue.program import BLOCK, Formula, Op, Pairing, Part, Program
+from coda_inductor.epilogue.program import BLOCK, FP8, Formula, Op, Output, Pairing, Part, Program
 
 
 def evaluate(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
     """The outputs of every part, in order. A program that skips reads its list on the host, and cannot be traced."""
-    if not program.skips:
-        return _whole(program, operands)
+    results = (_skipping if program.skips else _whole)(program, operands)
+    return [_finished(output, result) for output, result in zip(program.outputs, results, strict=True)]
+
+
+def _finished(output: Output, result: Tensor) -> Tensor:
+    """PyTorch can do little with FP8, so that cast comes last."""
+    if output.transposed:
+        result = F.pad(result.t(), (0, blocks.count(result.shape[0]) * BLOCK - result.shape[0])).contiguous()
+    return result.to(torch.float8_e4m3fn) if output.dtype == FP8 else result
+
+
+def _skipping(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
     size = operands[program.row_operand].shape[program.skips == "depth"]
     live = blocks.positions(operands[-1], size)
     axes = {"a": 1, "b": 1} if program.skips == "depth" else {"a": 0, "tile": 0, "row": 0}
@@ -28,7 +40,7 @@ def evaluate(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
         return [torch.stack([at(live[start * BLOCK : stop * BLOCK])[0] for start, stop in edges])]
     if program.segmented:
         results = _by_segments(program, live, operands[-2], at)
-    elif all(output.sink.startswith("row") for part in program.parts for output in part.outputs):
+    elif program.skips == "rows" and all(output.by_rows for output in program.outputs):
         # As in a kernel, a matrix that is not stored never exists whole.
         results = [torch.cat(pieces) for pieces in zip(*map(at, live.split(BLOCK)), strict=True)]
     elif len(live) == size:
@@ -36,7 +48,7 @@ def evaluate(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
     else:
         results = at(live)
     for i, (width, output) in enumerate((part.width, output) for part in program.parts for output in part.outputs):
-        if program.skips == "rows" and output.sink != "column_sum":
+        if program.skips == "rows" and not output.by_columns:
             dead = math.nan if output.scratch else math.log(width) if output.sink == "row_logsumexp" else 0.0
             results[i] = results[i].new_full((size, *results[i].shape[1:]), dead).index_copy_(0, live, results[i])
     return results
@@ -48,9 +60,15 @@ def _by_segments(program: Program, live: Tensor, segments: Tensor, at: Callable[
     ]
     stops = itertools.accumulate(count * BLOCK for _, count in runs)
     pieces = [at(live[stop - n * BLOCK : stop], segment) for (segment, n), stop in zip(runs, stops, strict=True)]
-    sinks = [output.sink for part in program.parts for output in part.outputs]
-    joined = zip(sinks, zip(*pieces or [at(live)], strict=True), strict=True)
-    return [torch.stack(own).sum(0) if sink == "column_sum" else torch.cat(own) for sink, own in joined]
+    joined = zip(program.outputs, zip(*pieces or [at(live)], strict=True), strict=True)
+    return [combined(output, torch.stack(own)) if output.by_columns else torch.cat(own) for output, own in joined]
+
+
+def combined(output: Output, partials: Tensor) -> Tensor:
+    """A reduction, from its partial results along the first axis."""
+    if output.sink == "row_logsumexp":
+        return logsumexp(partials, 0)
+    return partials.amax(0) if output.is_peak and not statically_known_true(partials.shape[0] == 0) else partials.sum(0)
 
 
 def _whole(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -64,7 +82,12 @@ def _whole(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
             value = values[output.value].expand(reader.shape)
             match output.sink:
                 case "store":
-                    results.append(value.to(getattr(torch, output.dtype), copy=True).contiguous())
+                    dtype = value.dtype if output.dtype == FP8 else getattr(torch, output.dtype)
+                    results.append(value.to(dtype, copy=True).contiguous())
+                case "row_peak":
+                    results.append(value.abs().amax(1))
+                case "column_peak":
+                    results.append(combined(output, value.abs()))
                 case "row_sum":
                     results.append(value.sum(1))
                 case "column_sum":

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 import torch
 
-from coda_inductor.epilogue.program import Program
+from coda_inductor.epilogue.program import FP8, Program
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import codes
 from coda_inductor.lowering.plan import FEW_ROWS, Family, Plan
@@ -18,14 +18,14 @@ from coda_inductor.tree import record
 
 KERNELS = ("auto", "cute", "triton", "reference")
 HOPPER = 90
-_AMPERE = 80
+_AMPERE, _ADA = 80, 89
 
 log = logging.getLogger(__name__)
 _cute_problems: list[str] = []
 
 
 class KernelUnavailable(RuntimeError):
-    """The family that ``coda.kernels`` forces cannot run on this machine."""
+    """The family that ``coda.kernels`` forces, or the precision that was asked for, cannot run on this machine."""
 
 
 @record
@@ -42,6 +42,8 @@ class Target(NamedTuple):
     """Its name, if it is neither the CPU nor an NVIDIA GPU."""
     skips: bool = False
     """Whether launches may skip dead rows."""
+    fp8: bool = False
+    """Whether the layers multiply in FP8."""
 
     @property
     def has_kernels(self) -> bool:
@@ -75,10 +77,8 @@ def choose(program: Program, rows: int | None, target: Target) -> Plan | None:
     if target.kernels == "cute":
         return family("cute").plan(program, rows, capability)
     dtype = program.operands[program.a[0]].dtype
-    if dtype not in ("bfloat16", "float16"):
+    if dtype not in ("bfloat16", "float16", FP8):
         raise Refusal(codes.DTYPE, f"the GEMM is in {dtype}")
-    if program.segmented:
-        raise Refusal(codes.UNTRIED, "the GEMM is grouped")
     if capability == HOPPER and (rows is None or rows > FEW_ROWS or program.skips == "depth") and _cute_works():
         try:
             return family("cute").plan(program, rows, capability)._replace(replaceable=True)
@@ -90,6 +90,11 @@ def choose(program: Program, rows: int | None, target: Target) -> Plan | None:
 def require(target: Target) -> None:
     """Raises `KernelUnavailable` if `target` forces a family that cannot run there."""
     found = f"an sm_{target.capability} GPU" if target.capability else "a device that is no NVIDIA GPU"
+    if target.fp8 and (target.device or (target.capability or _ADA) < _ADA):
+        raise KernelUnavailable(
+            f"coda.precision='fp8' needs an NVIDIA GPU from sm_{_ADA} on (Ada, Hopper, Blackwell), and the model is on "
+            f"{target.device or found}. Use 'model'."
+        )
     problem = None
     if target.kernels == "cute":
         problem = _broken("cute") if target.capability == HOPPER else f"it needs a Hopper GPU (sm_90), not {found}"

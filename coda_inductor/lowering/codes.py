@@ -27,11 +27,6 @@ DEVICE = Code(
     "There are no kernels for this device. They are made for NVIDIA GPUs from Ampere (sm_80) on.",
     "Run the model on an NVIDIA GPU from Ampere on.",
 )
-UNTRIED = Code(
-    "kernel-untried",
-    "The grouped kernels of experts have not been checked or timed on a GPU, so `auto` does not choose them.",
-    "Set `coda.kernels` to `cute` or `triton`, and check the gradients with `coda-inductor compare`.",
-)
 SLOWER = Code(
     "inductor-is-faster",
     "Inductor is faster at this size, dtype or GPU. No site is declined for this at present.",

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from coda_inductor import torch_private as private
 from coda_inductor.epilogue import blocks, reference
-from coda_inductor.epilogue.program import Program
+from coda_inductor.epilogue.program import BLOCK, Output, Program
 from coda_inductor.lowering import choice
 from coda_inductor.lowering.choice import family
 from coda_inductor.lowering.plan import Launcher, Plan
@@ -103,12 +103,9 @@ class Kernel:
 
 def finish(program: Program, buffers: Sequence[Tensor]) -> list[Tensor]:
     """Combines the tiles' partial results. Inductor fuses this with whatever reads them."""
-    sinks = [output.sink for part in program.parts for output in part.outputs]
     whole = "store" if program.shares == 1 or program.segmented else None
-    return [
-        buffer if sink == whole else reference.logsumexp(buffer, 0) if sink == "row_logsumexp" else buffer.sum(0)
-        for sink, buffer in zip(sinks, buffers, strict=True)
-    ]
+    pairs = zip(program.outputs, buffers, strict=True)
+    return [buffer if output.sink == whole else reference.combined(output, buffer) for output, buffer in pairs]
 
 
 kernels: dict[tuple[str, str], Kernel] = {}
@@ -189,13 +186,13 @@ def _evaluated(operands: Sequence[Tensor], text: str) -> list[Tensor]:
     program = _program(text)
     like, outputs = operands[program.row_operand], ((part, out) for part in program.parts for out in part.outputs)
     rows, stack = like.shape[0], (program.shares,) * program.stacks_output
-    return [
-        like.new_empty(
-            {"store": (*stack, rows, part.width), "column_sum": (part.width,)}.get(out.sink, (rows,)),
-            dtype=getattr(torch, out.dtype),
-        )
-        for part, out in outputs
-    ]
+
+    def shape(width: int, output: Output) -> tuple[int, ...]:
+        if output.sink != "store":
+            return (width if output.by_columns else rows,)
+        return (width, blocks.count(rows) * BLOCK) if output.transposed else (*stack, rows, width)
+
+    return [like.new_empty(shape(part.width, out), dtype=getattr(torch, out.dtype)) for part, out in outputs]
 
 
 @define("(Tensor[] operands, str program) -> Tensor[]", _evaluated, flops=_flops)
@@ -206,10 +203,10 @@ def evaluate(operands: Sequence[Tensor], program: str) -> list[Tensor]:
 
 
 @define(
-    "(Tensor[] tensors, bool by_kernel, Tensor? known=None) -> Tensor",
+    "(Tensor[] tensors, bool by_kernel, Tensor? known) -> Tensor",
     lambda tensors, *_: tensors[0].new_empty(1 + blocks.count(tensors[0].shape[0]), dtype=torch.int32),
 )
-def nonzero_blocks(tensors: Sequence[Tensor], by_kernel: bool, known: Tensor | None = None) -> Tensor:
+def nonzero_blocks(tensors: Sequence[Tensor], by_kernel: bool, known: Tensor | None) -> Tensor:
     """`blocks.nonzero` of contiguous vectors and matrices. Only the kernel takes a list of `known` live blocks."""
     return _scanner()(tensors, known) if by_kernel else blocks.nonzero(tensors)
 

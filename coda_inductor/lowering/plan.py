@@ -5,17 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from coda_inductor.epilogue.program import Output, Part, Program, as_text, from_text
+from coda_inductor.epilogue import blocks
+from coda_inductor.epilogue.program import BLOCK, Output, Part, Program, as_text, from_text
 
 FEW_ROWS = 64
 """With at most this many, a GEMM's time is that of reading its B operands."""
 SHARED_ROWS = 16
 """A product that is summed in shares has a multiple of this many rows, so that no warp's store spans two shares."""
 
+Stretch = tuple[Tensor, int, int]
+"""Where to write a result: a tensor, its axis -2 or -1, and the first position along that."""
 Launcher = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 """Takes the operands and the outputs, and fills the outputs on the current stream. There is at least one row."""
+
+
+class Side(NamedTuple):
+    """One side of a sum over rows: `matrix` times any `scale` of its columns, which stands for a matrix of `dtype`."""
+
+    matrix: Tensor
+    dtype: torch.dtype
+    scale: Tensor | None = None
 
 
 class Plan(NamedTuple):
@@ -34,9 +46,11 @@ class Plan(NamedTuple):
 
     def shape(self, part: Part, output: Output, rows: int, shares: int = 1) -> tuple[int, ...]:
         """The shape of the contiguous buffer that a kernel fills. A reduction is finished along its first axis."""
+        if output.transposed:
+            return part.width, blocks.count(rows) * BLOCK
         if output.sink == "store":
             return (rows, part.width) if shares == 1 else (shares, rows, part.width)
-        if output.sink == "column_sum":
+        if output.by_columns:
             return (rows + self.rows - 1) // self.rows * self.bands, part.width
         return -(-part.width // self.columns), rows
 

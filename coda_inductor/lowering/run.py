@@ -11,18 +11,15 @@ from torch import Tensor
 
 from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.build import build
-from coda_inductor.epilogue.language import Result, gemm, store
+from coda_inductor.epilogue.language import Result, column, gemm, row, store
 from coda_inductor.epilogue.program import BLOCK, Program
 from coda_inductor.lowering import search
 from coda_inductor.lowering.choice import Target, choose, family
 from coda_inductor.lowering.op import finish
-from coda_inductor.lowering.plan import FEW_ROWS, SHARED_ROWS, Plan
+from coda_inductor.lowering.plan import FEW_ROWS, SHARED_ROWS, Plan, Side, Stretch
 
 _TILE, _PROCESSORS, _USUAL_DEPTH, _MOST_SHARES = (128, 256), 132, 8192, 16
 _SHARE_STEPS, _FINISH_STEPS = 900, 300
-
-Stretch = tuple[Tensor, int, int]
-"""Where to write a result: a tensor, its axis -2 or -1, and the first position along that."""
 
 
 class Launch(NamedTuple):
@@ -65,17 +62,21 @@ def run(
 
 def live_blocks(target: Target, tensors: Sequence[Tensor]) -> Tensor:
     """The list of the blocks of rows in which any of `tensors` holds anything but zero."""
-    return torch.ops.coda.nonzero_blocks([x.contiguous() for x in tensors], target.has_kernels)
+    return torch.ops.coda.nonzero_blocks([x.contiguous() for x in tensors], target.has_kernels, None)
 
 
-def sum_over_blocks(target: Target, a: Tensor, b: Tensor, blocks: Tensor, into: tuple[Tensor, int] | None) -> Any:
+def _product(a: Side, b: Side, dtype: torch.dtype) -> list[Result]:
+    product = gemm((a.matrix.t(), b.matrix.t()))
+    return [store(product if a.scale is None or b.scale is None else product * row(a.scale) * column(b.scale), dtype)]
+
+
+def sum_over_blocks(target: Target, a: Side, b: Side, blocks: Tensor, into: tuple[Tensor, int] | None) -> Any:
     """``a.T @ b`` over the live `blocks` of their rows. It may be written `into` a tensor, from the given row on."""
-    height, width = int(a.shape[1]), int(b.shape[1])
+    height, width = int(a.matrix.shape[1]), int(b.matrix.shape[1])
     if into is None and height < min(width, BLOCK):  # A tile is filled more easily along N.
         return sum_over_blocks(target, b, a, blocks, None).t().contiguous()
-    shares = _shares(height, width, a.shape[0]) if target.has_kernels else 1
-    product = store(gemm((a.t(), b.t())), a.dtype if shares == 1 else torch.float32)
-    program, operands = build([product], blocks=blocks, along="depth")
+    shares = _shares(height, width, a.matrix.shape[0], a.scale is not None) if target.has_kernels else 1
+    program, operands = build(_product(a, b, a.dtype if shares == 1 else torch.float32), blocks=blocks, along="depth")
     program = program._replace(shares=shares)
     plan = _planned(program, operands, target)
     if into is None:
@@ -83,9 +84,9 @@ def sum_over_blocks(target: Target, a: Tensor, b: Tensor, blocks: Tensor, into: 
     return _write(into[0], -2, into[1], program, operands, plan)
 
 
-def sum_over_segments(target: Target, a: Tensor, b: Tensor, blocks: Tensor, edges: Tensor, into: Stretch | None) -> Any:
+def sum_over_segments(target: Target, a: Side, b: Side, blocks: Tensor, edges: Tensor, into: Stretch | None) -> Any:
     """The stack of ``a.T @ b`` over each segment of the live `blocks`, of which there are at least two."""
-    program, operands = build([store(gemm((a.t(), b.t())), a.dtype)], blocks=blocks, along="depth", segments=edges)
+    program, operands = build(_product(a, b, a.dtype), blocks=blocks, along="depth", segments=edges)
     plan = _planned(program, operands, target)
     return _results(program, operands, plan)[0] if into is None else _write(*into, program, operands, plan)
 
@@ -94,10 +95,10 @@ def _write(out: Tensor, axis: int, start: int, program: Program, operands: Seque
     torch.ops.coda.launch_at(out, axis, start, operands, program.dumps(), plan.dumps() if plan else "")
 
 
-def _shares(height: int, width: int, depth: int) -> int:
+def _shares(height: int, width: int, depth: int, fp8: bool) -> int:
     """As many as fill the GPU's waves best. Each costs a round trip of the result in fp32."""
     tiles = -(-height // _TILE[0]) * -(-width // _TILE[1])
-    depth = depth if isinstance(depth, int) else _USUAL_DEPTH
+    depth = (depth if isinstance(depth, int) else _USUAL_DEPTH) // (1 + fp8)
 
     def time(shares: int) -> float:
         """In steps along K. A round trip through memory takes about as long as `_SHARE_STEPS` on every processor."""

@@ -7,6 +7,11 @@ SPLIT = Code(
     "The slices of a linear layer's result overlap, leave a gap, or are not its only readers.",
     "Split the result once, into pieces that cover it.",
 )
+TORCHAO = Code(
+    "torchao-fp8",
+    "The layer is torchao's `Float8Linear`, whose casts and GEMMs lie in an `autograd.Function` of its own.",
+    'Leave the model unconverted, and set `coda.precision="fp8"`.',
+)
 QUANTISED = Code(
     "quantised-layer",
     "A layer has quantised weights, and is not one of bitsandbytes' 4-bit layers with enough rows to repay unpacking.",

@@ -221,8 +221,7 @@ def test_bf16_is_as_exact_as_eager(kernels):
     assert [site.kernel for site in backend.results[0].fused if site.kind == "experts"] == [kernels]
 
 
-@pytest.mark.parametrize(("dtype", "code"), [(torch.float32, "kernel-dtype"), (torch.bfloat16, "kernel-untried")])
-def test_auto_declines_on_a_gpu(dtype, code):
+def test_auto_declines_fp32_on_a_gpu():
     backend = Rewritten(Target("auto", 90))
-    torch.compile(Routed().to(dtype), backend=backend)(*inputs(dtype=dtype))
-    assert backend.declined == [("experts", code)]
+    torch.compile(Routed().float(), backend=backend)(*inputs(dtype=torch.float32))
+    assert backend.declined == [("experts", "kernel-dtype")]

@@ -10,11 +10,13 @@ from coda_inductor.epilogue.derivative import gradients
 from coda_inductor.epilogue.language import (
     call,
     column_index,
+    column_peak,
     column_sum,
     gemm,
     group_sum,
     partner,
     row_logsumexp,
+    row_peak,
     row_sum,
     store,
 )
@@ -77,7 +79,7 @@ def _epilogue(pick, data, sources, width, pairing):
         steps += [lambda x, y: partner(x, pairing), lambda x, y: group_sum(x, pairing.period) / pairing.period + y]
     for _ in range(pick([2, 0, 1, 4, 7])):
         values.append(pick(steps)(values[-1], pick(values)))
-    sinks = [lambda x: store(x, pick([data.dtype, FP32])), row_sum, column_sum, row_logsumexp]
+    sinks = [lambda x: store(x, pick([data.dtype, FP32])), row_sum, column_sum, row_logsumexp, row_peak, column_peak]
     whole = functools.reduce(operator.add, sources, values[-1])
     return [pick(sinks)(whole), *(pick(sinks)(pick(values[::-1])) for _ in range(pick([0, 1, 2, 3])))]
 

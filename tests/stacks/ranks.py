@@ -122,6 +122,20 @@ def main():
     assert "layer" in events[events.index("bucket") :], events
     fused, _ = by_layers(sharded, start, share, expected)
     assert fused == [LAYER, {"loss": 1}], fused
+
+    def in_fp8(wrap, ids):
+        model, backend = copy.deepcopy(start), Traced(precision="fp8")
+        found = gradients(model, wrap(model, backend), ids)
+        assert all(site.fp8 for record in backend.regions for site in record.sites)
+        return found
+
+    def layers_alone(model, backend):
+        for layer in model.model.layers:
+            layer.compile(backend=backend)
+        return model
+
+    start = tiny_llama(num_hidden_layers=1)
+    assert_same(in_fp8(fsdp, share), in_fp8(layers_alone, ids), 0.01)
     dist.destroy_process_group()
 
 

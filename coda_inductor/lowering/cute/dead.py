@@ -24,7 +24,7 @@ def fill(context: Context) -> None:
             if output.scratch:
                 continue
             length = width * ITEMSIZE[output.dtype]
-            if output.sink in ("store", "column_sum"):
+            if not output.by_rows:
                 height = BLOCK if output.sink == "store" else WARPS * placement.workers
                 with _lines(context, height) as (block, line):
                     row = block * height + line

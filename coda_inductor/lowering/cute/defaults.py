@@ -37,6 +37,7 @@ class Work(NamedTuple):
     rows: int
     widths: tuple[int, ...]
     depth: int
+    """Twice as much of it in FP8 takes as long, and so counts the same."""
     accumulators: int
     transposed: bool
     loaded: int
@@ -49,7 +50,7 @@ class Work(NamedTuple):
         return Work(
             rows,
             tuple(part.width for part in program.parts),
-            sum(program.operands[a].width for a in program.a),
+            sum(program.operands[a].width * ITEMSIZE[program.operands[a].dtype] for a in program.a) // 2,
             len(first.b),
             program.operands[first.b[0][0]].transposed,
             max(sum(ITEMSIZE[dtype] for dtype in placement.load_dtypes(part)) for part in program.parts),
@@ -115,6 +116,7 @@ def _sharing_a(placement: Placement) -> Placement:
 def plan(program: Program, rows: int | None) -> Plan:
     if program.skips == "depth":
         step = 128 // ITEMSIZE[program.parts[0].outputs[0].dtype]
+        step //= 1 + program.is_fp8  # Its vectors would else cost the ring a stage.
         return Placement(program, _ALONG_ROWS._replace(step=step, store_slots=2)).plan()
     placements = [Placement(program, tiling) for tiling in ranked(Work.of(program, rows or _UNKNOWN_ROWS))]
     placements = list(map(_sharing_a, placements)) if program.segmented else placements

@@ -14,7 +14,9 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm, scf
 from cutlass.cutlass_dsl import LoopUnroll, if_generate
 
-DTYPES = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "float32": Float32}
+from coda_inductor.epilogue.program import FP8
+
+DTYPES = {FP8: cutlass.Float8E4M3FN, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "float32": Float32}
 _CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l"}
 _PAIRS = {"bfloat16": "bf16x2", "float16": "f16x2"}
 

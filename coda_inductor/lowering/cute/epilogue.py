@@ -13,7 +13,7 @@ from coda_inductor.lowering.cute import dsl
 from coda_inductor.lowering.cute.context import Context
 from coda_inductor.lowering.cute.copies import Box
 from coda_inductor.lowering.cute.dsl import divide
-from coda_inductor.lowering.cute.reductions import REDUCTIONS, Place
+from coda_inductor.lowering.cute.reductions import Place, reduction
 from coda_inductor.lowering.cute.schedule import Tile
 from coda_inductor.lowering.cute.tiling import MMA_ROWS, WARP_ROWS, WARPS
 from coda_inductor.lowering.cute.values import Values, own_columns
@@ -82,11 +82,7 @@ class Epilogue:
         addresses = self.context.arguments.addresses
         outputs = list(enumerate(self.part.outputs, self._first_output))
         stores = [(buffer, output.value) for buffer, output in outputs if output.sink == "store"]
-        reductions = [
-            (REDUCTIONS[output.sink](self.place, addresses[buffer]), output.value)
-            for buffer, output in outputs
-            if output.sink != "store"
-        ]
+        reductions = [reduction(self.part, x, self.place, addresses[i]) for i, x in outputs if x.sink != "store"]
         for step in range(self.placement.steps):
             start, block = step // self._blocks * self.tiling.step, step % self._blocks
             if self._loads:
@@ -99,9 +95,9 @@ class Epilogue:
                     self._write(
                         values, value, self._store_buffer(step, index), self.context.copiers[buffer].box, block, c
                     )
-                for reduction, value in reductions:
+                for each, value in reductions:
                     for r in (2 * block, 2 * block + 1):
-                        reduction.add(r, {column: values.at(value, r, column) for column in own_columns(c, c + 16)})
+                        each.add(r, {column: values.at(value, r, column) for column in own_columns(c, c + 16)})
             if stores or self._loads:
                 cute.arch.fence_proxy("async.shared", space="cta")
                 cute.arch.sync_warp()
@@ -111,10 +107,10 @@ class Epilogue:
                 cute.arch.cp_async_bulk_commit_group()
             self._fetch(step + self.tiling.load_slots)
             if block == self._blocks - 1:
-                for reduction, _ in reductions:
-                    reduction.end_columns()
-        for reduction, _ in reductions:
-            reduction.end_tile()
+                for each, _ in reductions:
+                    each.end_columns()
+        for each, _ in reductions:
+            each.end_tile()
 
     def _store(self, buffer: int, source: Any, row: Any, column: Any) -> None:
         """The shares of a product lie below one another."""

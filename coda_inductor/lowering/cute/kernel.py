@@ -61,7 +61,7 @@ def _name(placement: Placement) -> str:
     a, b, tiles = (sum(operand.role == role for operand in program.operands) for role in ("a", "b", "tile"))
     outputs = sum(len(part.outputs) for part in program.parts)
     name = f"coda_gemm_{placement.rows}x{placement.tiling.width}_{schedule}_{a}a_{b}b_{tiles}in_{outputs}out"
-    return name + f"_{program.skips}" * bool(program.skips) + "_segments" * program.segmented
+    return name + "_fp8" * program.is_fp8 + f"_{program.skips}" * bool(program.skips) + "_segments" * program.segmented
 
 
 def _matrices(placement: Placement, arguments: Arguments) -> dict[int, tuple[Box, Any, Any]]:

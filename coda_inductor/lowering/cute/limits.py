@@ -1,6 +1,6 @@
 """What the CuTe kernels cannot take, whatever the tiling."""
 
-from coda_inductor.epilogue.program import Part, Program
+from coda_inductor.epilogue.program import FP8, Part, Program
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import codes
 
@@ -10,8 +10,8 @@ def check(program: Program) -> None:
     if not program.a:
         raise Refusal(codes.PROGRAM, "the program has no GEMM")
     allowed: dict[str, tuple[str, ...]] = {
-        "a": ("bfloat16", "float16"),
-        "b": ("bfloat16", "float16"),
+        "a": ("bfloat16", "float16", FP8),
+        "b": ("bfloat16", "float16", FP8),
         "row": ("float32",),
     }
     allowed |= dict.fromkeys(("segments", "blocks"), ("int32",))
@@ -21,6 +21,8 @@ def check(program: Program) -> None:
             raise Refusal(codes.PROGRAM, "a row vector is given as partial sums")
         if operand.dtype not in allowed.get(operand.role, stored):
             raise Refusal(codes.DTYPE, f"an operand ({operand.role}) is {operand.dtype}")
+        if operand.dtype == FP8 and operand.transposed:
+            raise Refusal(codes.PROGRAM, "the tensor cores read FP8 only along K")
         if operand.role != "row" and operand.width % 8:
             raise Refusal(codes.ALIGNMENT, f"an operand ({operand.role}) is {operand.width} wide")
     for role in ("a", "b"):

@@ -2,18 +2,21 @@
 
 from typing import Any
 
-from cutlass import Float32, cute
+from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from coda_inductor.epilogue.program import Part
+from coda_inductor.epilogue.program import FP8, Part
 from coda_inductor.lowering.cute import dsl
 from coda_inductor.lowering.cute.context import Context
 from coda_inductor.lowering.cute.copies import Box
 from coda_inductor.lowering.cute.dsl import divide
 from coda_inductor.lowering.cute.schedule import Tile, Walk
-from coda_inductor.lowering.cute.tiling import K_BYTES, MMA_ROWS, TILE_K, WARP_ROWS, Placement
+from coda_inductor.lowering.cute.tiling import K_BYTES, MMA_ROWS, WARP_ROWS, Placement
 
-_MMA_K = 16
+_INSTRUCTIONS = 4
+"""For one stage."""
+_RUN = 8
+"""The stages that FP8's tensor cores add up before a sum over rows is promoted. They keep only 14 bits of it."""
 
 
 def operand_box(placement: Placement, index: int) -> Box:
@@ -25,8 +28,8 @@ def operand_box(placement: Placement, index: int) -> Box:
     )
     direction = "multicast" if sharers > 1 else "load"
     if operand.transposed:
-        return Box(TILE_K // sharers, 32 if extent % 64 else 64, operand.dtype, direction)
-    return Box(extent // sharers, TILE_K, operand.dtype, direction)
+        return Box(placement.depth(index) // sharers, 32 if extent % 64 else 64, operand.dtype, direction)
+    return Box(extent // sharers, placement.depth(index), operand.dtype, direction)
 
 
 def produce(context: Context) -> None:
@@ -84,76 +87,107 @@ def _load(context: Context, tile: Tile, operand: int, stage: Any, offset: Any, i
     copier = context.copiers[operand]
     copier = copier.of(tile.segment) if context.program.operands[operand].stacked else copier
     share = context.schedule.rank * copier.box.rows if copier.box.direction == "multicast" else 0
-    address = context.shared + offset + share * copier.box.row_bytes
+    address, k = context.shared + offset + share * copier.box.row_bytes, k * context.placement.depth(operand)
     if not context.program.operands[operand].transposed:
-        copier.load(address, index * extent + share, k * TILE_K, context.full(stage))
+        copier.load(address, index * extent + share, k, context.full(stage))
         return
     for start in range(0, extent, copier.box.columns):
-        copier.load(address + start * K_BYTES, k * TILE_K + share, index * extent + start, context.full(stage))
+        copier.load(address + start * K_BYTES, k + share, index * extent + start, context.full(stage))
 
 
 class Multiplier:
     """One warpgroup's product for one tile, in three steps, between which ping-pong passes the turn."""
 
     def __init__(self, context: Context, tile: Tile) -> None:
-        self.context = context
-        program, tiling = context.program, context.tiling
-        self._a, self._b = program.a[0], program.parts[0].b[0][0]
-        majors = (
-            OperandMajorMode.MN if program.operands[i].transposed else OperandMajorMode.K for i in (self._a, self._b)
-        )
-        self._dtype = dsl.DTYPES[program.operands[self._a].dtype]
-        shape = (MMA_ROWS, tiling.width, _MMA_K)
-        self._operation = warpgroup.MmaF16BF16Op(self._dtype, Float32, shape, warpgroup.OperandSource.SMEM, *majors)
-        shape = self._mma(False).partition_shape_C((tiling.rows, tiling.width))
+        self.context, self._tile, program = context, tile, context.program
+        shape = self._mma(0, False).partition_shape_C((context.tiling.rows, context.tiling.width))
         self._accumulator = cute.make_rmem_tensor(shape, Float32)
-        self._start, self._stop = tile.start, tile.stop
+        self._high = None
+        """The leading bits of a long sum in FP8, as pairs in bf16. A second accumulator would not fit."""
+        if program.is_fp8 and program.skips == "depth":
+            self._high = cute.make_rmem_tensor((cute.size(self._accumulator) // 2,), Int32)
+            self._high.fill(0)
 
     def issue(self) -> None:
         """Starts every multiplication. Those of the last stage are still running afterwards."""
-        self._multiply(self._start, first=True)
-        with dsl.loop(self._start + 1, self._stop) as count:
-            self._multiply(count, first=False)
-            warpgroup.wait_group(1)
-            self._release(count - 1)
+        dtypes = [self.context.program.operands[a].dtype for a in self.context.program.a]
+        start, stop = self._tile.start + 1, self._tile.start
+        self._multiply(0, self._tile.start, first=True)
+        for term, steps in enumerate(self._tile.k_tiles):
+            stop += steps
+            if dtypes[term + 1 : term + 2] != [dtypes[term]]:
+                (self._run if self._high is None else self._promoted_runs)(term, start, stop)
+                start = stop
 
     def finish(self) -> Any:
         """The accumulator's registers: for each 64 rows, for each 8 columns, two rows of two columns."""
         warpgroup.wait_group(0)
-        self._release(self._stop - 1)
+        self._release(self._tile.stop - 1)
+        for i in range(0 if self._high is None else cute.size(self._high)):
+            self._accumulator[2 * i], self._accumulator[2 * i + 1] = self._whole(i)
         return self._accumulator
 
-    def _mma(self, accumulate: bool) -> Any:
-        mma = cute.make_tiled_mma(cute.make_mma_atom(self._operation))
+    def _run(self, term: int, start: Any, stop: Any) -> None:
+        with dsl.loop(start, stop) as count:
+            self._multiply(term, count, first=False)
+            warpgroup.wait_group(1)
+            self._release(count - 1)
+
+    def _promoted_runs(self, term: int, start: Any, stop: Any) -> None:
+        """No bit is lost, and the accumulator stays small. One warpgroup multiplies while the other promotes."""
+        assert self._high is not None
+        with dsl.loop(start - self.context.warpgroup * (_RUN // 2), stop, _RUN) as at:
+            self._run(term, dsl.select(at < start, start, at, Int32), dsl.smallest(at + _RUN, stop))
+            warpgroup.wait_group(0)
+            for i in range(cute.size(self._high)):
+                whole = self._whole(i)
+                self._high[i] = high = dsl.pack(*whole, "bfloat16")
+                for j, leading in enumerate(dsl.unpack(high, "bfloat16")):
+                    self._accumulator[2 * i + j] = whole[j] - leading
+
+    def _whole(self, pair: int) -> tuple[Any, Any]:
+        assert self._high is not None
+        first, second = dsl.unpack(self._high[pair], "bfloat16")
+        return first + self._accumulator[2 * pair], second + self._accumulator[2 * pair + 1]
+
+    def _operands(self, term: int) -> tuple[int, int]:
+        return self.context.program.a[term], self.context.program.parts[0].b[0][term]
+
+    def _mma(self, term: int, accumulate: bool) -> Any:
+        context = self.context
+        a, b = (context.program.operands[i] for i in self._operands(term))
+        majors = (OperandMajorMode.MN if operand.transposed else OperandMajorMode.K for operand in (a, b))
+        shape = (MMA_ROWS, context.tiling.width, context.placement.depth(context.program.a[term]) // _INSTRUCTIONS)
+        dtype, rest = dsl.DTYPES[a.dtype], (Float32, shape, warpgroup.OperandSource.SMEM, *majors)
+        operation = warpgroup.MmaF8Op(dtype, dtype, *rest) if a.dtype == FP8 else warpgroup.MmaF16BF16Op(dtype, *rest)
+        mma = cute.make_tiled_mma(cute.make_mma_atom(operation))
         mma.set(warpgroup.Field.ACCUMULATE, accumulate)
         return mma
 
-    def _multiply(self, count: Any, first: bool) -> None:
+    def _multiply(self, term: int, count: Any, first: bool) -> None:
         context, placement, tiling = self.context, self.context.placement, self.context.tiling
         lap, stage = divide(count, placement.stages)
-        own_rows = 0 if tiling.pingpong else context.warpgroup * tiling.rows
-        a = self._staged(self._a, (stage * placement.rows + own_rows) * K_BYTES, tiling.rows)
-        b = self._staged(self._b, placement.b_ring + stage * (tiling.width * K_BYTES), tiling.width)
-        mma = self._mma(True)
-        a, b = (
-            mma.make_fragment_A(mma.get_slice(0).partition_A(a)),
-            mma.make_fragment_B(mma.get_slice(0).partition_B(b)),
-        )
+        own_rows, (a, b) = 0 if tiling.pingpong else context.warpgroup * tiling.rows, self._operands(term)
+        left = self._staged(a, (stage * placement.rows + own_rows) * K_BYTES, tiling.rows)
+        right = self._staged(b, placement.b_ring + stage * (tiling.width * K_BYTES), tiling.width)
+        mma = self._mma(term, True)
+        left = mma.make_fragment_A(mma.get_slice(0).partition_A(left))
+        right = mma.make_fragment_B(mma.get_slice(0).partition_B(right))
         cute.arch.mbarrier_wait(dsl.barrier_at(context.full(stage)), lap & 1)
         warpgroup.fence()
-        for k in range(TILE_K // _MMA_K):
-            step = self._mma(False) if first and k == 0 else mma
-            cute.gemm(step, self._accumulator, a[None, None, k], b[None, None, k], self._accumulator)
+        for k in range(_INSTRUCTIONS):
+            step = self._mma(term, False) if first and k == 0 else mma
+            cute.gemm(step, self._accumulator, left[None, None, k], right[None, None, k], self._accumulator)
         warpgroup.commit_group()
 
     def _staged(self, operand: int, offset: Any, extent: int) -> Any:
-        box = self.context.copiers[operand].box
+        box, depth = self.context.copiers[operand].box, self.context.placement.depth(operand)
         if self.context.program.operands[operand].transposed:
-            shape, stride = ((box.columns, extent // box.columns), TILE_K), ((1, box.columns * TILE_K), box.columns)
+            shape, stride = ((box.columns, extent // box.columns), depth), ((1, box.columns * depth), box.columns)
             layout = cute.make_layout(shape, stride=stride)
         else:
-            layout = cute.make_layout((extent, TILE_K), stride=(TILE_K, 1))
-        pointer = dsl.shared(self.context.shared + offset, self._dtype, 1024)
+            layout = cute.make_layout((extent, depth), stride=(depth, 1))
+        pointer = dsl.shared(self.context.shared + offset, dsl.DTYPES[box.dtype], 1024)
         return cute.make_tensor(cute.recast_ptr(pointer, box.swizzle), layout)
 
     def _release(self, count: Any) -> None:

@@ -1,14 +1,16 @@
 """A tile's reductions. Each takes its values a step at a time, and writes partial results in a fixed order."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int64
 
+from coda_inductor.epilogue.program import ITEMSIZE, Output, Part
 from coda_inductor.lowering.cute import dsl
-from coda_inductor.lowering.cute.primitives import LOG2_E, absolute, exp2, largest, log2
+from coda_inductor.lowering.cute.primitives import LOG2_E, MAPS, absolute, exp2, largest, log2
 from coda_inductor.lowering.cute.values import across_row
 
 
@@ -34,19 +36,34 @@ class Place(NamedTuple):
         return self.width - self.first_column > c - c % 8
 
 
-class RowReduction:
-    def __init__(self, place: Place, address: Any) -> None:
-        self.place, self.address = place, address
+class Fold(NamedTuple):
+    """How a total, which starts at zero, takes a value in, and what is stored of it."""
+
+    combine: Callable[[Any, Any], Any]
+    rounding: str | None = None
+
+    def stored(self, total: Any) -> Any:
+        return total if self.rounding is None else dsl.unpack(dsl.pack(total, total, self.rounding), self.rounding)[0]
+
+
+class Reduction:
+    def __init__(self, place: Place, address: Any, fold: Fold) -> None:
+        self.place, self.address, self.fold = place, address, fold
         self.state: dict[int, Any] = {}
 
     def add(self, r: int, values: dict[int, Any]) -> None:
         raise NotImplementedError
 
-    def result(self, state: Any) -> Any:
-        raise NotImplementedError
-
     def end_columns(self) -> None:
         """Every row of the columns added so far is in."""
+
+    def end_tile(self) -> None:
+        """Every column is in."""
+
+
+class RowReduction(Reduction):
+    def result(self, state: Any) -> Any:
+        raise NotImplementedError
 
     def end_tile(self) -> None:
         place = self.place
@@ -56,15 +73,16 @@ class RowReduction:
             dsl.store_global(writes & (place.row(r) < place.rows), self.address + index * 4, self.result(state))
 
 
-class RowSum(RowReduction):
+class RowFold(RowReduction):
     def add(self, r: int, values: dict[int, Any]) -> None:
         total = self.state.get(r, Float32(0.0))
         for c in list(values)[::2]:
-            total = dsl.select(self.place.has_column(c), total + values[c] + values[c + 1], total)
+            more = reduce(self.fold.combine, (total, values[c], values[c + 1]))
+            total = dsl.select(self.place.has_column(c), more, total)
         self.state[r] = total
 
     def result(self, state: Any) -> Any:
-        return across_row(state, add)
+        return self.fold.stored(across_row(state, self.fold.combine))
 
 
 class RowLogSumExp(RowReduction):
@@ -93,41 +111,43 @@ def _rescaled(state: tuple[Any, Any], shift: Any) -> Any:
     return total * exp2((peak - shift) * LOG2_E)
 
 
-class ColumnSum:
-    def __init__(self, place: Place, address: Any) -> None:
-        self.place, self.address = place, address
-        self.state: dict[int, Any] = {}
-
+class ColumnFold(Reduction):
     def add(self, r: int, values: dict[int, Any]) -> None:
         real = self.place.row(r) < self.place.rows
         for c, value in values.items():
             total = self.state.get(c, Float32(0.0))
-            self.state[c] = dsl.select(real, total + value, total)
+            self.state[c] = dsl.select(real, self.fold.combine(total, value), total)
 
     def end_columns(self) -> None:
-        """Sums over the eight lanes that share columns. Each exchange halves the columns that a lane looks after."""
+        """Folds over the eight lanes that share columns. Each exchange halves the columns that a lane looks after."""
         place, start, totals = self.place, min(self.state), list(self.state.values())
         self.state = {}
-        first = 0
+        first, combine = 0, self.fold.combine
         for lanes in (16, 8, 4):
             half, upper = len(totals) // 2, (place.lane & lanes) != 0
             if not half:
-                totals = [totals[0] + dsl.exchange(totals[0], lanes)]
+                totals = [combine(totals[0], dsl.exchange(totals[0], lanes))]
                 continue
             pairs = zip(totals[:half], totals[half:], strict=True)
-            totals = [dsl.select(upper, y, x) + dsl.exchange(dsl.select(upper, x, y), lanes) for x, y in pairs]
+            totals = [combine(dsl.select(upper, y, x), dsl.exchange(dsl.select(upper, x, y), lanes)) for x, y in pairs]
             first = first + dsl.select(upper, half, 0, type(place.lane))
         for i, total in enumerate(totals):
             column = place.first_column + start + ((first + i) >> 1) * 8 + (place.lane & 3) * 2 + ((first + i) & 1)
             index = Int64(place.band) * Int64(place.width) + Int64(column)
-            dsl.store_global(place.band_exists & (column < place.width), self.address + index * 4, total)
-
-    def end_tile(self) -> None:
-        """Nothing is left to write."""
+            exists = place.band_exists & (column < place.width)
+            dsl.store_global(exists, self.address + index * 4, self.fold.stored(total))
 
 
-REDUCTIONS: dict[str, type[RowReduction | ColumnSum]] = {
-    "row_sum": RowSum,
-    "row_logsumexp": RowLogSumExp,
-    "column_sum": ColumnSum,
-}
+def reduction(part: Part, output: Output, place: Place, address: Any) -> tuple[Reduction, int]:
+    """What gives `output`, and the value that it takes in."""
+    kind = RowLogSumExp if output.sink == "row_logsumexp" else RowFold if output.by_rows else ColumnFold
+    if not output.is_peak:
+        return kind(place, address, Fold(add)), output.value
+    name, args, attrs = part.ops[output.value]
+    if name == "round" and ITEMSIZE[attrs[0]] == 2:  # Rounding keeps the order, so only the peak needs it.
+        return kind(place, address, Fold(_higher, attrs[0])), args[0]
+    return kind(place, address, Fold(_higher)), output.value
+
+
+def _higher(peak: Any, value: Any) -> Any:
+    return MAPS["maximum"](peak, absolute(value))

@@ -11,9 +11,7 @@ from cutlass import Int32, Int64, cute
 from coda_inductor.epilogue.program import BLOCK, Program
 from coda_inductor.lowering.cute import dsl
 from coda_inductor.lowering.cute.dsl import ceil_div, divide
-from coda_inductor.lowering.cute.tiling import TILE_K, Placement
-
-_STEPS = BLOCK // TILE_K
+from coda_inductor.lowering.cute.tiling import Placement
 
 
 class Arguments(NamedTuple):
@@ -90,7 +88,10 @@ class Schedule:
     def __init__(self, placement: Placement, arguments: Arguments) -> None:
         self.placement, self.tiling, self._skips = placement, placement.tiling, placement.program.skips
         rows, shares, self._widths, self._group = arguments.rows, 1, arguments.widths, arguments.group
-        self.k_tiles = [ceil_div(depth, TILE_K) for depth in arguments.depths]
+        depths = [placement.depth(a) for a in placement.program.a]
+        self.k_tiles = [ceil_div(whole, each) for whole, each in zip(arguments.depths, depths, strict=True)]
+        self._steps = BLOCK // depths[0]
+        """In one block."""
         if self._skips:
             size = rows if self._skips == "rows" else arguments.depths[0]
             self.blocks = Blocks(arguments.addresses[len(placement.program.operands) - 1], size)
@@ -100,7 +101,7 @@ class Schedule:
         if self._skips == "rows":
             rows = self.blocks.live * BLOCK
         elif self._skips == "depth":
-            shares, steps = arguments.shares, self.blocks.live * _STEPS
+            shares, steps = arguments.shares, self.blocks.live * self._steps
             self.k_tiles = [_at_least_one(steps, ceil_div(steps, shares))]
         self._first, self.rank = divide(cute.arch.block_idx()[0], placement.cluster)
         self._clusters = divide(cute.arch.grid_dim()[0], placement.cluster)[0]
@@ -128,14 +129,15 @@ class Schedule:
         if self._segments is None:
             return Tile(turn, m, n, share, self.k_tiles, (share * self.k_tiles[0], self.blocks.live))
         begin, end = _entry(self._segments, share), _entry(self._segments, share + 1)
-        return Tile(turn, m, n, share, [_at_least_one(end - begin, (end - begin) * _STEPS)], (begin * _STEPS, end))
+        steps = _at_least_one(end - begin, (end - begin) * self._steps)
+        return Tile(turn, m, n, share, [steps], (begin * self._steps, end))
 
     def step(self, tile: Tile, k: Any) -> Any:
         """Where a tile's `k`-th step lies along K."""
         if tile.listed is None:
             return k
-        place, within = divide(tile.listed[0] + k, _STEPS)
-        return self.blocks.live_at(place, tile.listed[1]) * _STEPS + within
+        place, within = divide(tile.listed[0] + k, self._steps)
+        return self.blocks.live_at(place, tile.listed[1]) * self._steps + within
 
     def in_part(self, tile: Tile, body: Callable[[int, Any], None]) -> None:
         """Runs ``body(part, tile's index within it)``. A tile that only fills a cluster lies past the last part."""

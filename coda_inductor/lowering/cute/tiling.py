@@ -12,8 +12,8 @@ from coda_inductor.lowering import codes
 from coda_inductor.lowering.plan import Plan
 
 SHARED_BYTES = 227 * 1024
-TILE_K = 64
-K_BYTES = 2 * TILE_K
+K_BYTES = 128
+"""A stage holds this much of each row of A and B, whatever their dtype."""
 MMA_ROWS = 64
 WARP_ROWS = 16
 WARPS = 4
@@ -74,6 +74,10 @@ class Placement:
     @property
     def steps(self) -> int:
         return self.tiling.rows // MMA_ROWS * (self.columns // self.tiling.step)
+
+    def depth(self, operand: int) -> int:
+        """A stage's extent along K, for an A or B operand."""
+        return K_BYTES // ITEMSIZE[self.program.operands[operand].dtype]
 
     def refusal(self) -> Refusal | None:
         """Why this tiling cannot run the program, if it cannot."""

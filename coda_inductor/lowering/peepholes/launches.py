@@ -18,7 +18,7 @@ _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default, torch.
 
 
 class Call(NamedTuple):
-    node: Node
+    node: Any
     operands: list[Node]
     program: Program
     plan: Plan
@@ -29,7 +29,7 @@ class Call(NamedTuple):
         return self.operands[-1] if self.program.skips == "rows" else None
 
 
-def call_of(node: Node) -> Call:
+def call_of(node: Any) -> Call:
     operands, program, plan = node.args
     return Call(node, list(operands), Program.loads(program), Plan.loads(plan))
 
@@ -45,11 +45,12 @@ def unviewed(node: Node) -> Node:
 
 def producer(matrix: Node) -> tuple[Call, int, Output] | None:
     """The launch that gives `matrix`, and which part and output of it does."""
-    item = unviewed(matrix)
+    item: Any = unviewed(matrix)
     if item.target is not operator.getitem or item.args[0].target is not LAUNCH:
         return None
     call = call_of(item.args[0])
-    return call, *[(i, output) for i, part in enumerate(call.program.parts) for output in part.outputs][item.args[1]]
+    index, output = [(i, x) for i, part in enumerate(call.program.parts) for x in part.outputs][item.args[1]]
+    return call, index, output
 
 
 def short_calls(graph: Graph) -> Iterator[Call]:

@@ -1,5 +1,7 @@
 """Spares a search for live blocks the matrices that a launch has filled with zeros outside its own list."""
 
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
 
@@ -12,7 +14,7 @@ def reuse_all(graph: Graph) -> int:
     return sum(map(_reuse, graph.find_nodes(op="call_function", target=_SEARCH)))
 
 
-def _reuse(search: Node) -> bool:
+def _reuse(search: Any) -> bool:
     tensors, by_kernel = search.args[:2]
     lists = {x: _list_of(x) for x in tensors}
     if (known := next(filter(None, lists.values()), None)) is None:
@@ -30,4 +32,4 @@ def _list_of(matrix: Node) -> Node | None:
     if (found := producer(matrix)) is None:
         return None
     call, _, output = found
-    return call.blocks if output.sink == "store" and not output.scratch else None
+    return call.blocks if output.sink == "store" and not (output.scratch or output.transposed) else None

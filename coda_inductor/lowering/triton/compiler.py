@@ -8,12 +8,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from coda_inductor.epilogue.program import ITEMSIZE, Program
+from coda_inductor.epilogue.program import FP8, ITEMSIZE, Program
 from coda_inductor.lowering.triton import device, kernel
 from coda_inductor.lowering.triton.signature import Aligned, Signature
 from coda_inductor.lowering.triton.tiling import VECTOR_BYTES, Tiling, shared_bytes
 
 TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64", "int32": "i32", "bool": "i1"}
+TYPES[FP8] = "fp8e4nv"
 
 
 @functools.cache

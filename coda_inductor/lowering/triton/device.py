@@ -1,7 +1,7 @@
 """The functions that generated kernels call.
 
-Triton's interpreter holds bf16 as integers, truncates when it casts to bf16 and has no libdevice. The branches on
-`INTERPRETED` make it compute what a GPU computes.
+Triton's interpreter holds bf16 as integers, truncates when it casts to bf16, rounds FP8 wrongly and has no libdevice.
+The branches on `INTERPRETED` make it compute what a GPU computes.
 """
 
 import triton
@@ -20,6 +20,10 @@ _function = (lambda function: function) if INTERPRETED else triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     if INTERPRETED and x.dtype == tl.bfloat16:
         wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif INTERPRETED and x.dtype == tl.float8e4nv:
+        bits = x.to(tl.uint8, bitcast=True).to(tl.uint32)
+        wide = ((bits & 128) << 24 | (bits & 127) << 20).to(tl.float32, bitcast=True) * 2.0**120
+        wide = tl.where(bits & 127 == 127, float("nan"), wide)
     else:
         wide = x.to(tl.float32)
     return wide
@@ -32,16 +36,28 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    elif INTERPRETED and dtype == tl.float8e4nv:  # The sum rounds what is below the normal numbers.
+        size = tl.where(tl.abs(x) < 2.0**-6, tl.abs(x) + 2.0**14 - 2.0**14, tl.abs(x))
+        bits = (size * 2.0**-120).to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, tl.minimum((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20, 126), 127)
+        result = (bits | x.to(tl.uint32, bitcast=True) >> 24 & 128).to(tl.uint8).to(dtype, bitcast=True)
     else:
         result = x.to(dtype)
     return result
 
 
 @_function
-def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr, run: tl.constexpr = None) -> tl.tensor:
+    """Hopper keeps only 14 bits of a sum in FP8, unless it is promoted after each `run` of products."""
     if INTERPRETED:
         a, b = widen(a), widen(b)
-    return tl.dot(a, b, accumulator, input_precision=precision)
+    return tl.dot(a, b, total, input_precision=precision, max_num_imprecise_acc=run)
+
+
+@_function
+def magnitude(x: tl.tensor) -> tl.tensor:
+    """As an integer, among which NaN is the largest."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @_function

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from coda_inductor.epilogue.program import LOADS, Op, Output, Pairing, Part
+from coda_inductor.epilogue.program import BLOCK, FP8, LOADS, Op, Output, Pairing, Part
 from coda_inductor.lowering.triton.signature import Buffer, Signature
 from coda_inductor.lowering.triton.tiling import Tiling
 
@@ -58,6 +58,8 @@ class Epilogue:
         for output, name in self.outputs:
             if output.sink in ("row_sum", "row_logsumexp"):
                 yield f"{name}_total = tl.full(({rows},), 0.0, tl.float32)"
+            if output.sink == "row_peak":
+                yield f"{name}_total = tl.full(({rows},), 0, tl.int32)"
             if output.sink == "row_logsumexp":
                 yield f'{name}_peak = tl.full(({rows},), float("-inf"), tl.float32)'
         for j in range(len(self.part.b)):
@@ -72,6 +74,8 @@ class Epilogue:
             pointer = f"{name} + tile_n.to(tl.int64) * M + m"
             if output.sink == "row_sum":
                 yield f"tl.store({pointer}, {name}_total, m < M)"
+            elif output.sink == "row_peak":
+                yield f"tl.store({pointer}, {name}_total.to(tl.float32, bitcast=True), m < M)"
             elif output.sink == "row_logsumexp":
                 yield f"tl.store({pointer}, tl.log({name}_total) + shift({name}_peak), m < M)"
 
@@ -169,22 +173,31 @@ class Epilogue:
 
     def _sink(self, output: Output, name: str) -> str:
         value, width = self._whole(f"v{output.value}"), self.part.width
+        dtype = "tl.float8e4nv" if output.dtype == FP8 else f"tl.{output.dtype}"
         match output.sink:
+            case "store" if output.transposed:
+                place = f"{name} + n.to(tl.int64) * ((M + {BLOCK - 1}) // {BLOCK} * {BLOCK}) + row"
+                stored = f"narrow(tl.where(in_rows, {value}, 0.0), {dtype})"
+                return f"tl.store({place}, {stored}{', in_columns' * self.ragged})"
             case "store" if name in self.slotted:
                 group = self.tiling.slot_width
                 start = f"{name} + row * {name}_row_stride + n // {group} * {name}_group_stride + n % {group}"
                 slot = f"{name}_at, {name}_slots, {name}_slot_stride"
-                return f"store_in_slot({start}, {slot}, narrow({value}, tl.{output.dtype}), {self.inside})"
+                return f"store_in_slot({start}, {slot}, narrow({value}, {dtype}), {self.inside})"
             case "store":
                 offset = f"share * {name}_segment + row * {name}_stride" if self.stacked else f"row * {width}"
-                return f"tl.store({name} + {offset} + n, narrow({value}, tl.{output.dtype}), {self.inside})"
+                return f"tl.store({name} + {offset} + n, narrow({value}, {dtype}), {self.inside})"
             case "row_sum":
                 return f"{name}_total += tl.sum({self._padded(value, '0.0')}, 1)"
             case "row_logsumexp":
                 state = f"{name}_peak, {name}_total"
                 return f"{state} = absorb({state}, {self._padded(value, _number(-math.inf))})"
-            case "column_sum":
-                sums = f"tl.sum(tl.where(in_rows, {value}, 0.0), 0)[None, :]"
+            case "row_peak":
+                return f"{name}_total = tl.maximum({name}_total, tl.max(magnitude({self._padded(value, '0.0')}), 1))"
+            case "column_sum" | "column_peak":
+                real = f"tl.where(in_rows, {value}, 0.0)"
+                peaks = f"tl.max(magnitude({real}), 0).to(tl.float32, bitcast=True)"
+                sums = (peaks if output.is_peak else f"tl.sum({real}, 0)") + "[None, :]"
                 # The tiles of a whole last block are taken, even those past M.
                 exists = [f"(tile_m * {self.tiling.rows} + 0 * n < M)"] * (self.skips == "rows")
                 masks = " & ".join(["in_columns"] * self.ragged + exists)

@@ -93,11 +93,11 @@ class _Writer:
 
     def _share(self, buffer: Buffer) -> int:
         """The whole steps along K that one block takes."""
-        return -(-(buffer.width // self.tiling.depth) // self.tiling.splits)
+        return -(-(buffer.width // buffer.depth(self.tiling)) // self.tiling.splits)
 
     def _mainloop(self, part: Part, a: int, bs: list[int]) -> Iterator[str]:
         left, rights = self.signature.operands[a], [self.signature.operands[b] for b in bs]
-        depth = self.tiling.depth
+        depth = left.depth(self.tiling)
         buffers = (left, *rights)
         for buffer in () if self.tiling.tma else buffers:
             yield from self._pointers(buffer)
@@ -121,7 +121,7 @@ class _Writer:
 
     def _listed_steps(self, part: Part, buffers: tuple[Buffer, ...]) -> Iterator[str]:
         """Each step looks the next one up: Triton halves the stages of loads that wait for another in their step."""
-        blocks, depth, shares = self.signature.operands[-1].name, self.tiling.depth, self.program.shares
+        blocks, depth, shares = self.signature.operands[-1].name, buffers[0].depth(self.tiling), self.program.shares
         each = BLOCK // depth
         if self.program.segmented:
             edge = f"{self.signature.operands[-2].name} + share"
@@ -139,12 +139,13 @@ class _Writer:
     def _step(self, left: Buffer, loads: list[str]) -> Iterator[str]:
         precision = "ieee" if left.dtype == "float32" and not self.tiling.tf32 else "tf32"
         yield f"{left.name}_block = {loads[0]}"
+        promoted = f", {left.depth(self.tiling)}" * (self.program.is_fp8 and self.program.skips == "depth")
         for j, load in enumerate(loads[1:]):
-            yield f'acc{j} = dot({left.name}_block, {load}, acc{j}, "{precision}")'
+            yield f'acc{j} = dot({left.name}_block, {load}, acc{j}, "{precision}"{promoted})'
 
     def _copy(self, buffer: Buffer) -> str:
         outer = f"tile_m * {self.tiling.rows}" if buffer.role == "a" else f"tile_n * {self.tiling.columns}"
-        inner = f"k * {self.tiling.depth}"
+        inner = f"k * {buffer.depth(self.tiling)}"
         corner = f"{inner}, {outer}" if buffer.transposed else f"{outer}, {inner}"
         box = f"{buffer.name}.load([{corner}])"
         if buffer.stacked:
@@ -158,7 +159,7 @@ class _Writer:
         else:
             outer, inner = f"(tile_n * {tiling.columns} + tl.arange(0, {tiling.lanes}))[None, :]", "[:, None]"
         yield f"{name}_outer = {outer}"
-        yield f"{name}_inner = tl.arange(0, {tiling.depth}){inner}"
+        yield f"{name}_inner = tl.arange(0, {buffer.depth(tiling)}){inner}"
         slow, fast = ("inner", "outer") if buffer.transposed else ("outer", "inner")
         yield f"{name}_start = {buffer.start} + {name}_{slow}.to(tl.int64) * {name}_stride + {name}_{fast}"
 
@@ -169,5 +170,5 @@ class _Writer:
             masks.append(f"({name}_outer < M)")
         elif part.width % self.tiling.columns or self.tiling.columns != self.tiling.lanes:
             masks.append(f"({name}_outer < {part.width})")
-        advance = f"{step} * {self.tiling.depth}" + f" * {name}_stride" * buffer.transposed
+        advance = f"{step} * {buffer.depth(self.tiling)}" + f" * {name}_stride" * buffer.transposed
         return f"tl.load({name}_start + {advance}" + (f", {' & '.join(masks)}, 0.0)" if masks else ")")

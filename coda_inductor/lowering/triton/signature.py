@@ -6,7 +6,7 @@ itself.
 
 from typing import NamedTuple
 
-from coda_inductor.epilogue.program import ITEMSIZE, Program
+from coda_inductor.epilogue.program import FP8, ITEMSIZE, Program
 from coda_inductor.lowering.triton.tiling import VECTOR_BYTES, Tiling
 
 Aligned = tuple[bool, ...]
@@ -44,12 +44,16 @@ class Buffer(NamedTuple):
     @property
     def per_row(self) -> bool:
         """Such a buffer is small, so its alignment is worth no kernel of its own."""
-        return self.role in ("row", "partials", "segments", "blocks", "row_sum", "row_logsumexp")
+        return self.role in ("partials", "segments", "blocks") or self.role.startswith("row")
+
+    def depth(self, tiling: Tiling) -> int:
+        """One step along K of this A or B operand."""
+        return tiling.depth * (1 + (self.dtype == FP8))
 
     def block(self, tiling: Tiling) -> list[int]:
         """The box that a descriptor of this A or B operand copies, in the order of memory."""
         outer = tiling.rows if self.role == "a" else tiling.lanes
-        return [1] * self.stacked + ([tiling.depth, outer] if self.transposed else [outer, tiling.depth])
+        return [1] * self.stacked + [outer, self.depth(tiling)][:: -1 if self.transposed else 1]
 
 
 class Signature:

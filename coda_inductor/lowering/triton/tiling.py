@@ -40,7 +40,7 @@ class Tiling(NamedTuple):
     """The lanes that the epilogue handles at once. Narrow strips keep a wide accumulator from spilling."""
     warps: int
     depth: int = 0
-    """The tile's extent along K."""
+    """The tile's extent along K, which is twice this in FP8."""
     stages: int = 1
     tma: int = 0
     """Whether A and B arrive through tensor descriptors."""
@@ -115,7 +115,7 @@ def neighbours(program: Program, tiling: Tiling) -> list[Tiling]:
 def _streaming(program: Program, tiling: Tiling, period: int, capability: int) -> Tiling:
     """With few rows the time is that of reading B, so every multiprocessor needs many bytes of it under way."""
     first = program.parts[0]
-    itemsize, accumulators = ITEMSIZE[program.operands[program.a[0]].dtype], len(first.b)
+    itemsize, accumulators = _itemsize(program), len(first.b)
     if itemsize != 2 or not _loads_are_vectors(program, itemsize):
         return tiling
     rows = tiling.rows
@@ -150,8 +150,8 @@ def _streaming(program: Program, tiling: Tiling, period: int, capability: int) -
 
 
 def _pass(program: Program, period: int) -> Tiling:
-    """Wide, flat tiles: whole cache lines, and few partial sums in a row. Column sums want tall ones instead."""
-    tall = any(output.sink == "column_sum" for part in program.parts for output in part.outputs)
+    """Wide, flat tiles: whole cache lines, and few partial sums in a row. Work on columns wants tall ones."""
+    tall = any(output.by_columns or output.transposed for output in program.outputs)
     elements, widest = (8192, 128) if tall else (2048, 1024)
     narrowest = max(16, _power_of_two(period))
 
@@ -161,19 +161,20 @@ def _pass(program: Program, period: int) -> Tiling:
 
     lanes = min((narrowest << i for i in range(max(widest // narrowest, 1).bit_length())), key=cost)
     rows = min(max(elements // lanes, 1), BLOCK if program.skips else elements)
+    rows = BLOCK if any(output.transposed for output in program.outputs) else rows
     return Tiling(rows, lanes // period * period, lanes, lanes, warps=min(max(rows * lanes // 1024, 4), 16))
 
 
 def _gemm(program: Program, period: int, bucket: int, capability: int) -> Tiling:
-    itemsize = ITEMSIZE[program.operands[program.a[0]].dtype]
-    accumulators = len(program.parts[0].b)
+    itemsize, accumulators = _itemsize(program), len(program.parts[0].b)
+    promoted = program.is_fp8 and program.skips == "depth"  # which takes a second accumulator
     tf32 = itemsize == 4 and capability >= 80 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     vectors = _loads_are_vectors(program, itemsize)
 
     # The most accumulator elements that a block's registers hold, beside what its loads need.
     if itemsize == 4 and not tf32:
         capacity = 64 * 64
-    elif itemsize == 2 and vectors and capability in _WIDE_CORES:
+    elif itemsize == 2 and vectors and capability in _WIDE_CORES and not promoted:
         capacity = 128 * 256
     else:
         capacity = 128 * 128
@@ -183,7 +184,7 @@ def _gemm(program: Program, period: int, bucket: int, capability: int) -> Tiling
     if itemsize == 4 or not vectors:
         depth = 32 if tf32 or itemsize == 2 else 16
     else:
-        depth = 128 if rows <= 64 and lanes * accumulators <= 64 else 64
+        depth = 128 if rows <= 64 and lanes * accumulators <= 64 and not program.is_fp8 else 64
     depth = min(depth, max(16, _power_of_two(max(program.operands[a].width or BLOCK for a in program.a))))
     limit = shared_bytes(capability)
     while depth > 16 and 3 * (rows + lanes * accumulators) * depth * itemsize > limit:
@@ -225,7 +226,12 @@ def _loads_are_vectors(program: Program, itemsize: int) -> bool:
     for part in program.parts:
         operands = [program.operands[b] for terms in part.b for b in terms]
         extents += [part.width if operand.transposed else operand.width for operand in operands]
-    return all(extent * itemsize % VECTOR_BYTES == 0 for extent in extents)
+    return all(extent * itemsize % (VECTOR_BYTES << program.is_fp8) == 0 for extent in extents)
+
+
+def _itemsize(program: Program) -> int:
+    """A pair of elements in FP8 counts as one."""
+    return max(ITEMSIZE[program.operands[program.a[0]].dtype], 2)
 
 
 def _power_of_two(value: int) -> int:

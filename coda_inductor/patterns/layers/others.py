@@ -1,12 +1,14 @@
 """Layers that stand where a linear one would, and are declined by name."""
 
+from pathlib import Path
+
 import torch
 from torch.fx import Node
 
 from coda_inductor import torch_private as private
 from coda_inductor.findings import Refusal
 from coda_inductor.graph.barriers import at
-from coda_inductor.graph.nodes import bodies_of, describe, example
+from coda_inductor.graph.nodes import bodies_of, describe, example, source
 from coda_inductor.graph.survey import Survey
 from coda_inductor.graph.values import dtype, is_tensor, shape
 from coda_inductor.patterns import codes
@@ -22,6 +24,8 @@ def refusal(survey: Survey, node: Node, depth: int = _DEPTH) -> Refusal | None:
         for each in near:
             if describe(each) in _VECTOR_NORMS and len(shape(each.all_input_nodes[0])) == 2:
                 return Refusal(codes.DORA, f"{at(each)} takes the norms of a weight, as DoRA does")
+            if Path(source(each).path).parts[-3:-1] == ("torchao", "float8"):
+                return Refusal(codes.TORCHAO, f"{at(each)} is a layer that torchao has converted to FP8")
             if survey[each].name == "opaque" and any(map(_is_quantised, each.all_input_nodes)):
                 return Refusal(codes.QUANTISED, f"{at(each)} runs {_name(each)} on quantised weights")
         steps = (each for each in near if survey[each].name not in ("linear", "matmul", "addmm"))

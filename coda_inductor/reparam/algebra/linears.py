@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coda_inductor import tree
-from coda_inductor.epilogue.language import Expr, Value, column, column_sum, gemm, row, store, tile
+from coda_inductor.epilogue.language import Expr, Value, column, column_sum, row, store, tile
 from coda_inductor.operands import Adapter, Linear, Norm, Number, is_constant, precise, total
 from coda_inductor.reparam.algebra.norm import Input, NormState, normalised
 from coda_inductor.reparam.algebra.preparation import Preparation
 from coda_inductor.reparam.runtime.differentiable import Gradients
+from coda_inductor.reparam.runtime.rows import Rows
 from coda_inductor.reparam.runtime.runner import Runner
 
 _RANK_MULTIPLE = 16
@@ -34,14 +35,14 @@ class Linears:
         """Those as one layer: the gradient of its result, and its weight."""
         self._indirect: list[tuple[Tensor, Adapter]] = []
         """Each other adapter that has its first layer, after the gradient of that one's result."""
+        self._dzs: Rows | None = None
 
     def forward(self, input: Input) -> list[Expr]:
         """Each layer's result, for one launch. `input` has its state."""
         x, norm, state = input
-        a = x if state is None or state.a is None else state.a
-        results = []
+        a, results = Rows.of(self.runner, x if state is None or state.a is None else state.a), []
         for layer, extra in zip(self.layers, self._adapter_terms(state), strict=True):
-            z = gemm((a, layer.weight), *extra)
+            z = a.times([layer.weight], *extra)
             if norm is not None and state is not None:
                 if state.drift is not None:
                     z = z - row(state.drift) * column(image(layer, norm.gain))
@@ -52,7 +53,7 @@ class Linears:
     def plain(self, x: Tensor) -> Tensor:
         """The result of a lone layer with no epilogue."""
         ((weight, bias, adapters, *_),) = self.layers
-        y = self.runner.linear(x, weight, None if bias is None else bias.to(x.dtype))
+        y = Rows.of(self.runner, x).linear(weight, None if bias is None else bias.to(x.dtype))
         return total([y, *(self.runner.linear(adapter.low, adapter.weight) for adapter in adapters)])
 
     def small_gradients(
@@ -62,6 +63,7 @@ class Linears:
 
         With `foreign`, it gives each layer's row sums of ``-z * dz`` over the part of z that its GEMM's terms lack.
         """
+        self._dzs = Rows.of(self.runner, *dzs, summed=[gradients.wants(layer.weight) for layer in self.layers])
         shares, d_lows = list[Tensor | None](), []
         for layer, dz, d_bias in itertools.zip_longest(self.layers, dzs, d_biases):
             if gradients.wants(layer.bias):
@@ -96,21 +98,23 @@ class Linears:
 
     def input_gradient(self, dzs: Sequence[Tensor]) -> Expr:
         """``sum(dz @ W)`` in one mainloop, the terms side by side along K."""
-        product = gemm(*((dz, weight.t()) for dz, weight in self._terms(dzs)))
+        first = ((d_low, weight.t()) for d_low, weight in self._first)
+        product = self._rows(dzs).times([layer.weight.t() for layer in self.layers], *first)
         return product if self.beside is None else product + tile(self.beside)
 
     def plain_input_gradient(self, dzs: Sequence[Tensor]) -> Tensor:
         """The same in memory."""
-        if len(terms := self._terms(dzs)) == 1 and self.beside is None:
-            return self.runner.matmul(*terms[0])
+        if len(self.layers) == 1 and not self._first and self.beside is None:
+            return self._rows(dzs).matmul(self.layers[0].weight)
         return self.runner.launch({"sum": store(self.input_gradient(dzs), dzs[0].dtype)})[0]["sum"]
 
     def weight_gradients(self, dzs: Sequence[Tensor], x: Any, gradients: Gradients) -> None:
         """One whole GEMM for each, in the weight's own layout. `x` is read only if the layers are `trained`."""
-        product = self.runner.sum_over_rows
-        for (weight, *_), dz in zip(self.layers, dzs, strict=True):
+        product, input = self.runner.sum_over_rows, Rows.of(self.runner, x)
+        for i, (weight, *_) in enumerate(self.layers):
             if gradients.wants(weight):
-                gradients.add(weight, product(x, dz).t() if _by_columns(weight) else product(dz, x))
+                summed = self._rows(dzs).sum_with(i, input, swapped=_by_columns(weight))
+                gradients.add(weight, summed.t() if _by_columns(weight) else summed)
         if gradients.wants(tuple(self._direct)):
             ranks = [down.shape[0] for down in self._direct]
             pieces = product(self._first[0][0], x)[: sum(ranks)].split(ranks)
@@ -120,8 +124,8 @@ class Linears:
             if gradients.wants(adapter.down):
                 gradients.add(adapter.down, product(d_low, _dropped(x, adapter, d_low)))
 
-    def _terms(self, dzs: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        return [*((dz, layer.weight) for layer, dz in zip(self.layers, dzs, strict=True)), *self._first]
+    def _rows(self, dzs: Sequence[Tensor]) -> Rows:
+        return self._dzs or Rows.of(self.runner, *dzs)
 
     def _adapter_terms(self, state: NormState | None) -> list[tuple[tuple[Tensor, Tensor], ...]]:
         """Adapters as extra K. All share one A, so each layer's B is zero beside its own ranks."""

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from coda_inductor.epilogue.language import Expr, column, gemm
+from coda_inductor.epilogue.language import Expr, column
 from coda_inductor.operands import Linear
 from coda_inductor.reparam.algebra.preparation import Preparation
 from coda_inductor.reparam.runtime.differentiable import Gradients
+from coda_inductor.reparam.runtime.rows import Rows
 from coda_inductor.reparam.runtime.runner import Runner
 
 
@@ -28,25 +29,30 @@ class Stacks:
         self._weights = [layer.weight[:, span] for layer, span in zip(layers, self._spans, strict=True)]
 
     def forward(self, x: Tensor) -> list[Expr]:
-        products = zip(self._layers, self._spans, (gemm((x, weight)) for weight in self._weights), strict=True)
+        rows = Rows.of(self._runner, x)
+        products = zip(self._layers, self._spans, (rows.times([weight]) for weight in self._weights), strict=True)
         return [z if layer.bias is None else z + column(layer.bias[:, span]) for layer, span, z in products]
 
-    def input_gradient(self, dzs: Sequence[Tensor]) -> Expr:
-        return gemm(*((dz, weight.mT) for dz, weight in zip(dzs, self._weights, strict=True)))
+    def slopes(self, dzs: Sequence[Tensor], gradients: Gradients) -> Rows:
+        """The gradients of the layers' results, for the next two."""
+        return Rows.of(self._runner, *dzs, summed=[gradients.wants(layer.weight) for layer in self._layers])
 
-    def weight_gradients(self, dzs: Sequence[Tensor], x: Tensor, gradients: Gradients) -> None:
+    def input_gradient(self, dzs: Rows) -> Expr:
+        return dzs.times([weight.mT for weight in self._weights])
+
+    def weight_gradients(self, dzs: Rows, x: Tensor, gradients: Gradients) -> None:
         """In the weight's own layout."""
-        product, whole = self._runner.sum_over_segments, None
-        for (weight, *_, features), dz in zip(self._layers, dzs, strict=True):
+        input, whole = Rows.of(self._runner, x), None
+        for i, (weight, *_, features) in enumerate(self._layers):
             if not gradients.wants(weight):
                 continue
             by_columns = weight.stride(2) != 1 and weight.stride(1) == 1
-            a, b = (x, dz) if by_columns else (dz, x)
             if features is None:
-                gradients.add(weight, product(a, b).mT if by_columns else product(a, b))
+                summed = dzs.sum_with(i, input, swapped=by_columns)
+                gradients.add(weight, summed.mT if by_columns else summed)
                 continue
-            whole = dz.new_empty((weight.mT if by_columns else weight).shape) if whole is None else whole
-            product(a, b, (whole, -1 if by_columns else -2, features[0]))
+            whole = x.new_empty((weight.mT if by_columns else weight).shape) if whole is None else whole
+            dzs.sum_with(i, input, swapped=by_columns, into=(whole, -1 if by_columns else -2, features[0]))
         if whole is not None:
             gradients.add(weight, whole.mT if by_columns else whole)
 

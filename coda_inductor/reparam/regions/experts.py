@@ -85,14 +85,15 @@ class Experts(NamedTuple):
         if not dzs:
             return
         first = Stacks(grouped, *self.linears)
+        slopes = first.slopes(dzs, gradients)
         if gradients.wants(*(linear.bias for linear in self.linears)):
             first.bias_gradients([route.of_experts(dz) for dz in dzs], gradients)
         if gradients.wants(x):
-            (computed,) = grouped.launch({"dx": store(first.input_gradient(dzs), dtype, scratch=True)})
+            (computed,) = grouped.launch({"dx": store(first.input_gradient(slopes), dtype, scratch=True)})
             gradients.add(x, route.of_tokens(computed["dx"]))
         if gradients.wants(*(linear.weight for linear in self.linears)):
             # The compiler would else save the forward's copy of these rows.
-            first.weight_gradients(dzs, x[torch.ops.coda.after(route.token, dzs)].to(dtype), gradients)
+            first.weight_gradients(slopes, x[torch.ops.coda.after(route.token, dzs)].to(dtype), gradients)
 
     def _through_tail(self, grouped: Runner, route: Route, dy: Tensor, zs: Any, gradients: Gradients) -> list[Tensor]:
         """From the rows' unweighted `dy`: gives the tail and the weights their gradients, and returns those of z."""
@@ -102,7 +103,8 @@ class Experts(NamedTuple):
             tail.bias_gradients([route.of_experts(precise(dy) * w[:, None])], gradients)
         if not self._reads_z(gradients):
             return []
-        runner, da = grouped, tail.input_gradient([dy])
+        dys = tail.slopes([dy], gradients)
+        runner, da = grouped, tail.input_gradient(dys)
         reaches_first = gradients.wants(self.input.x, self.linears)
         if not reaches_first and not gradients.wants(weights):
             runner = grouped.plain
@@ -118,7 +120,7 @@ class Experts(NamedTuple):
             results["w"] = row_sum(a * da)
         (computed,) = runner.launch(results)
         if "a" in computed:
-            tail.weight_gradients([dy], computed.pop("a"), gradients)
+            tail.weight_gradients(dys, computed.pop("a"), gradients)
         if (dw := computed.pop("w", None)) is not None:
             gradients.add(
                 weights, route.of_choices(dw if self.tail.bias is None else dw + route.dot(dy, self.tail.bias))

@@ -145,9 +145,12 @@ class _Rewriter:
 
 def _fused(candidate: Candidate, trial: Trial) -> Iterator[Fused]:
     """Each kind with the family of its GEMMs. Where only some could have the CuTe kernels, that is the other one."""
-    launches = trial.forward[:1] + tuple(launch for launch in trial.backward if launch.program.has_epilogue)
+    forward = tuple(launch for launch in trial.forward if launch.program.a)
+    launches = forward[:1] + tuple(launch for launch in trial.backward if launch.program.has_epilogue)
+    kept = None if trial.not_fp8 is None else (trial.not_fp8.code, trial.not_fp8.reason)
     for kind, source in candidate.sites:
         if kind == "residual":  # The norm before the sum comes next, and has the same GEMM.
-            launches = tuple(launch for launch in trial.forward if launch.program.a)[-1:]
+            launches = forward[-1:]
         families = {launch.family for launch in launches if launch.program.a and launch.plan}
-        yield Fused(kind, source, max(families, key=["cute", "triton"].index, default="reference"))
+        kernel = max(families, key=["cute", "triton"].index, default="reference")
+        yield Fused(kind, source, kernel, fp8=trial.target.fp8, not_fp8=kept)

@@ -45,6 +45,8 @@ class Candidate:
     """Whether the first result gets its gradient outside the graph."""
     lazy: bool = False
     """Whether it is computed there too."""
+    scores: bool = False
+    """Whether it is a head or a router. Only FP8 asks."""
 
 
 def of_residual(match: matches.Residual, following: matches.Projection | None) -> Candidate:

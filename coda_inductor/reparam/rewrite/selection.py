@@ -13,7 +13,7 @@ from coda_inductor.findings import Declined, Refusal, Site
 from coda_inductor.graph.barriers import check_draws
 from coda_inductor.graph.nodes import example, storages
 from coda_inductor.patterns.matches import Branch, Experts, Map, Matches, Plain, Projection, Residual
-from coda_inductor.reparam.rewrite import candidates, returned_logits
+from coda_inductor.reparam.rewrite import candidates, precision, returned_logits
 from coda_inductor.reparam.rewrite.candidates import Candidate
 from coda_inductor.reparam.rewrite.trial import Trial, Trials
 
@@ -58,6 +58,7 @@ class _Selection:
         self._sums = {residual.layer.output: residual for residual in found.residuals}
         self._normed: dict[object, Projection] = {}
         self._returned = storages(graph.output_node().all_input_nodes)
+        self._matched = {node for match in found.all for node in match.cover.nodes} if trials.fp8 else set()
 
     def residual(self, match: Residual) -> None:
         self.attempt(candidates.of_residual(match, self._normed.get(match.next_norm)))
@@ -98,6 +99,10 @@ class _Selection:
             own = residual and residual.output
             hand_on = any(user > match.norm.output and user is not own for user in additions(match.norm.input))
         candidate = candidates.of_projection(match, residual, following, hand_on=hand_on, returned=self._returned)
+        if self.trials.fp8 and not match.tail:
+            results = (output for output in candidate.outputs if output not in match.normed)
+            scores = any(precision.gives_scores([x], self._matched - set(candidate.cover.nodes)) for x in results)
+            candidate = replace(candidate, scores=scores)
         if self.lazy:
             try:
                 return returned_logits.made_lazy(candidate, root=self.root)

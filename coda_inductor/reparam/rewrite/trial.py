@@ -12,11 +12,11 @@ from coda_inductor import tree
 from coda_inductor.findings import Refusal
 from coda_inductor.graph.codes import SIZE
 from coda_inductor.graph.nodes import example
-from coda_inductor.lowering.choice import Target
+from coda_inductor.lowering.choice import Target, require
 from coda_inductor.lowering.plan import FEW_ROWS
 from coda_inductor.lowering.run import Launch, recording
 from coda_inductor.reparam.regions.protocol import Returned
-from coda_inductor.reparam.rewrite import call
+from coda_inductor.reparam.rewrite import call, precision
 from coda_inductor.reparam.rewrite.candidates import Candidate
 
 
@@ -25,14 +25,16 @@ class Trial(NamedTuple):
     returned: Returned
     forward: tuple[Launch, ...]
     backward: tuple[Launch, ...]
+    not_fp8: Refusal | None = None
+    """Why it is not in FP8, if that was asked for."""
 
 
 class Trials:
     """Sites that differ only in which nodes they read share one trial, so a model costs as many as one layer."""
 
-    def __init__(self, target: Target | str, *, search: bool = False, skips: bool = False) -> None:
+    def __init__(self, target: Target | str, *, search: bool = False, skips: bool = False, fp8: bool = False) -> None:
         """`target` is one for every candidate, or the value of ``coda.kernels`` to use on each site's own device."""
-        self._target, self._search, self._skips = target, search, skips
+        self._target, self._search, self._skips, self.fp8 = target, search, skips, fp8
         self.targets: set[Target] = set()
         self._known: dict[str, Trial | Refusal] = {}
 
@@ -43,10 +45,20 @@ class Trials:
         trains = any(example(output).requires_grad for output in candidate.outputs)
         skips = self._skips and (target.has_kernels or x.device.type == "cpu")  # The reference would sync a GPU.
         target = target._replace(search=self._search, rows=None if trains else _decoded_rows(x), skips=skips)
+        if not self.fp8:
+            return self._on(target, candidate, trains)
+        require(target._replace(fp8=True))
+        try:
+            precision.check(candidate, target, trains)
+            return self._on(target._replace(fp8=True), candidate, trains)
+        except Refusal as refusal:
+            return self._on(target, candidate, trains)._replace(not_fp8=refusal)
+
+    def _on(self, target: Target, candidate: Candidate, trains: bool) -> Trial:
         self.targets.add(target)
-        nodes: dict[Node, int] = {}
+        x, nodes = example(candidate.region.input.x), dict[Node, int]()
         signature = tree.replace(candidate.region, Node, lambda n: (nodes.setdefault(n, len(nodes)), _kind(example(n))))
-        key = repr((trains, signature))
+        key = repr((trains, target.fp8, signature))
         if key not in self._known:
             try:
                 with private.faking(x), torch.set_grad_enabled(trains):

@@ -10,10 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from coda_inductor.epilogue import blocks
 from coda_inductor.epilogue.language import Result, gemm, store, tile
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering.choice import Target
-from coda_inductor.lowering.run import Stretch, live_blocks, run, sum_over_blocks, sum_over_segments
+from coda_inductor.lowering.plan import Side, Stretch
+from coda_inductor.lowering.run import live_blocks, run, sum_over_blocks, sum_over_segments
 from coda_inductor.reparam.runtime import ops as ops  # Importing it defines the ops.
 
 Results = dict[Hashable, Result]
@@ -53,6 +55,9 @@ class Runner(NamedTuple):
         computed = iter(run(self.target, *busy, blocks=self.blocks, segments=segments) if busy else ())
         return [dict(zip(part, next(computed), strict=True)) if part else {} for part in parts]
 
+    def one(self, result: Result) -> Tensor:
+        return self.launch({0: result})[0][0]
+
     def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """For cuBLAS. So are the next two, unless a kernel of ours takes them and has rows to skip."""
         return F.linear(rows, weight, bias)
@@ -60,22 +65,28 @@ class Runner(NamedTuple):
     def matmul(self, rows: Tensor, matrix: Tensor) -> Tensor:
         if self.blocks is not None:
             with suppress(Refusal):
-                return self.launch({"y": store(gemm((rows, matrix.t())), rows.dtype)})[0]["y"]
+                return self.one(store(gemm((rows, matrix.t())), rows.dtype))
         return self._cleared(rows) @ matrix
 
     def sum_over_rows(self, dz: Tensor, x: Tensor, into: tuple[Tensor, int] | None = None) -> Any:
         """``dz.T @ x``, a weight's gradient. It may be written `into` a tensor, from the given row on."""
         if self.blocks is not None:
             with suppress(Refusal):
-                return sum_over_blocks(self.target, dz, x, self.blocks, into)
+                return sum_over_blocks(self.target, Side(dz, dz.dtype), Side(x, x.dtype), self.blocks, into)
         dz, x = self._cleared(dz), self._cleared(x)
         return dz.t() @ x if into is None else torch.ops.coda.matmul_into(*into, dz.t(), x)
 
-    def sum_over_segments(self, dz: Tensor, x: Tensor, into: Stretch | None = None) -> Any:
-        """The same for each segment, as a stack."""
-        assert self.blocks is not None and self.segments is not None
-        return sum_over_segments(self.target, dz, x, self.blocks, self.segments.edges, into)
+    def sum_of_sides(self, a: Side, b: Side, into: Stretch | None = None) -> Any:
+        """The same for sides that may be in FP8. With segments it is a stack, which may go `into` a larger one."""
+        if self.blocks is not None and self.segments is not None:
+            return sum_over_segments(self.target, a, b, self.blocks, self.segments.edges, into)
+        if a.scale is None:
+            return self.sum_over_rows(a.matrix, b.matrix)
+        everything = a.matrix.new_ones(blocks.count(a.matrix.shape[0]), dtype=torch.bool)
+        return sum_over_blocks(
+            self.target, a, b, blocks.listed(everything) if self.blocks is None else self.blocks, None
+        )
 
     def _cleared(self, x: Tensor) -> Tensor:
         """For a reader of all rows, since `x` may be scratch."""
-        return x if self.blocks is None else self.launch({"x": store(tile(x), x.dtype)})[0]["x"]
+        return x if self.blocks is None else self.one(store(tile(x), x.dtype))

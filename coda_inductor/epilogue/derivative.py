@@ -30,6 +30,7 @@ _RULES: dict[str, Rule] = {
     "sigmoid": lambda g, out, x: (g * (out - out * out),),
     "tanh": lambda g, out, x: (g * (1.0 - out * out),),
     "erf": lambda g, out, x: (g * (call("exp", -(x * x)) * (2 / math.sqrt(math.pi))),),
+    "ndtr": lambda g, out, x: (g * call("exp", x * x * -0.5 - math.log(2 * math.pi) / 2),),
     "sin": lambda g, out, x: (g * call("cos", x),),
     "cos": lambda g, out, x: (-g * call("sin", x),),
     "add": lambda g, out, x, y: (g, g),

@@ -52,7 +52,7 @@ Sink = Literal["store", "row_sum", "column_sum", "row_logsumexp", "row_peak", "c
 
 UNARY = ("neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos")
 ARITY: dict[str, int] = {
-    **dict.fromkeys(UNARY, 1),
+    **dict.fromkeys((*UNARY, "ndtr"), 1),
     **dict.fromkeys(("add", "sub", "mul", "div", "maximum", "minimum", "lt", "le", "eq"), 2),
     "where": 3,
 }

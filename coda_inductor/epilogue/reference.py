@@ -113,8 +113,12 @@ def value_of(formula: Formula | None, x: Tensor, *others: Tensor) -> Tensor:
         elif name == "constant":
             values.append(x.new_full((), attrs[0], dtype=torch.promote_types(x.dtype, torch.float32)))
         else:
-            values.append(getattr(torch, name)(*(values[i] for i in args)))
+            values.append(_map(name, *(values[i] for i in args)))
     return values[-1] if values else x
+
+
+def _map(name: str, *args: Tensor) -> Tensor:
+    return torch.special.ndtr(*args) if name == "ndtr" else getattr(torch, name)(*args)
 
 
 def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
@@ -161,7 +165,7 @@ class _Reader:
             case "group_sum":
                 groups = self._groups(args[0], op.attrs[0])
                 return groups.sum(-1, keepdim=True).expand_as(groups).flatten(1)
-        return getattr(torch, op.name)(*args)
+        return _map(op.name, *args)
 
     def _load(self, operand: int) -> Tensor:
         return self.operands[operand].to(self.dtype)

@@ -57,7 +57,15 @@ def _gelu(input: Expr, approximate: str) -> Expr:
         # (1 + tanh(u)) / 2 is sigmoid(2 * u), which costs an epilogue half as much.
         scale = 2 * math.sqrt(2 / math.pi)
         return input * call("sigmoid", input * (input * input * (0.044715 * scale) + scale))
-    return 0.5 * input * (1.0 + call("erf", input * math.sqrt(0.5)))
+    return input * call("ndtr", input)
+
+
+def _add(input: Value, other: Value, alpha: float) -> Expr:
+    """A GELU that is written out has ``1 + erf(u)``, which costs more than ``2 * ndtr(sqrt(2) * u)``."""
+    for one, curve in ((input, other), (other, input)):
+        if one == alpha == 1 and isinstance(curve, Expr) and curve.name == "erf":
+            return call("ndtr", curve.args[0] * math.sqrt(2)) * 2.0
+    return input + lift(other) * alpha
 
 
 def _elu(input: Expr, alpha: float) -> Expr:
@@ -94,7 +102,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     **{name: _primitive(name) for name in (*UNARY, "mul", "maximum", "minimum", "lt", "le")},
     "gt": lambda input, other: call("lt", other, input),
     "ge": lambda input, other: call("le", other, input),
-    "add": lambda input, other, alpha: input + lift(other) * alpha,
+    "add": _add,
     "sub": lambda input, other, alpha: input - lift(other) * alpha,
     "div": lambda input, other, rounding_mode: call("div", input, other),
     "where": lambda condition, input, other: call("where", condition, input, other),

@@ -94,7 +94,7 @@ def silu(x):
 
 
 def gelu(x):
-    return x * 0.5 * (1.0 + call("erf", x * math.sqrt(0.5)))
+    return x * call("ndtr", x)
 
 
 def plain(d, n, k, transposed_a=False, transposed_b=False):

@@ -188,3 +188,12 @@ def test_a_cuda_graph_replays_with_changed_inputs():
     operands[0].neg_()
     graph.replay()
     torch.testing.assert_close(outputs, cases.check(program, operands, kernel.plan), rtol=0, atol=0)
+
+
+@on_each_device
+def test_gelu_errs_far_less_than_its_rounding(device):
+    x = torch.cat((torch.linspace(-6, 6, 4090), torch.tensor([-1e30, -40.0, -0.0, 40.0, 1e30, torch.inf])))
+    x = x.view(-1, 64).to(device)
+    ((found,),) = run(Target.on(x.device, "triton"), [store(cases.gelu(tile(x)), torch.float32)])
+    exact = x.double() * torch.erfc(-x.double() * 0.5**0.5) / 2
+    torch.testing.assert_close(found.double(), exact, rtol=1e-4, atol=0)

@@ -19,6 +19,7 @@ ACTIVATIONS = [
     "{0} * torch.sigmoid({0} * 1.702)",
     "F.gelu({0})",
     "F.gelu({0}, approximate='tanh')",
+    "{0} * 0.5 * (1.0 + torch.erf({0} / 1.4))",
     "F.relu({0}).square()",
     "0.5 * {0} * (1.0 + torch.tanh(0.8 * ({0} + 0.04 * torch.pow({0}, 3.0))))",
     "torch.where({0} > 0.1, {0}, {0}.exp() - 1)",

@@ -32,7 +32,7 @@ MAPS = [
     lambda x, y: x / (y * y + 1.0),
     lambda x, y: 0.5 - x,
     *(functools.partial(call, name) for name in ("maximum", "minimum")),
-    *(lambda x, y, name=name: call(name, x) for name in ("neg", "abs", "sigmoid", "tanh", "erf")),
+    *(lambda x, y, name=name: call(name, x) for name in ("neg", "abs", "sigmoid", "tanh", "erf", "ndtr")),
     *(lambda x, y, name=name: call(name, x * 0.25) for name in ("sin", "cos")),
     *(lambda x, y, name=name: call(name, x * x + 0.5) for name in ("log", "log1p", "sqrt", "rsqrt")),
     *(lambda x, y, name=name: call(name, -call("abs", x)) for name in ("exp", "expm1")),

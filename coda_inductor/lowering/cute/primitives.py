@@ -1,5 +1,6 @@
 """The elementwise maps, on one fp32 register each. The approximate instructions are good to about two units of fp32."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 from cutlass import Float32, cute
 
 from coda_inductor.lowering.cute.dsl import ptx, select
+from coda_inductor.lowering.plan import NORMAL_TAIL
 
 LOG2_E = math.log2(math.e)
 
@@ -40,6 +42,12 @@ def _expm1(x: Any) -> Any:
     return select(absolute(x) < 0.25, near_zero, exp2(x * LOG2_E) - 1.0)
 
 
+def _ndtr(x: Any) -> Any:
+    size = absolute(x)
+    tail = exp2(functools.reduce(lambda total, coefficient: size * total + coefficient, NORMAL_TAIL))
+    return select(x < 0.0, tail, 1.0 - tail)
+
+
 MAPS: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "abs": absolute,
@@ -52,6 +60,7 @@ MAPS: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: _reciprocal(exp2(x * -LOG2_E) + 1.0),
     "tanh": _tanh,
     "erf": cute.math.erf,
+    "ndtr": _ndtr,
     "sin": cute.math.sin,
     "cos": cute.math.cos,
     "add": operator.add,

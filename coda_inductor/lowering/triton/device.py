@@ -8,7 +8,10 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda, libdevice
 
+from coda_inductor.lowering.plan import NORMAL_TAIL
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_TAIL, _TAIL_TERMS = tl.constexpr(NORMAL_TAIL), tl.constexpr(len(NORMAL_TAIL))
 _TAG = tl.constexpr(0x5C0DA7E3B91F46)
 """Marks a word as a count of arrivals. Its 55 bits are what keeps stray memory from passing for one."""
 
@@ -88,6 +91,15 @@ def log1p(x: tl.tensor) -> tl.tensor:
     else:
         result = libdevice.log1p(x)
     return result
+
+
+@_function
+def ndtr(x: tl.tensor) -> tl.tensor:
+    exponent = tl.full(x.shape, _TAIL[0], tl.float32)
+    for i in tl.static_range(1, _TAIL_TERMS):
+        exponent = exponent * tl.abs(x) + _TAIL[i]
+    tail = tl.exp2(exponent)
+    return tl.where(x < 0, tail, 1 - tail)
 
 
 @_function

@@ -14,6 +14,7 @@ _MAPS = {
     "expm1": "expm1({})",
     "log1p": "log1p({})",
     "tanh": "tanh({})",
+    "ndtr": "ndtr({})",
     "sigmoid": "1.0 / (1.0 + tl.exp(-{}))",
     "add": "{} + {}",
     "sub": "{} - {}",

@@ -94,7 +94,8 @@ class _Builder:
         if key not in self._known:
             stacked = self._stacks and (role == "b" or (role == "column" and tensor.dim() == 2))
             rank = stacked + (1 if role in ("row", "column") else 2)
-            if tensor.dim() != rank or dtype_name(tensor.dtype) not in ITEMSIZE:
+            is_mask = tensor.dtype == torch.bool
+            if tensor.dim() != rank or dtype_name(tensor.dtype) not in ITEMSIZE or (is_mask and role != "tile"):
                 raise ValueError(f"a {role} operand is a float tensor of rank {rank}, not {tensor.dtype}{tensor.shape}")
             transposed = role in ("a", "b") and not _unit(tensor, -1) and _unit(tensor, -2)
             if not transposed and not _unit(tensor, -1):

@@ -98,7 +98,7 @@ def gemm(*terms: tuple[Tensor, Tensor]) -> Expr:
 
 
 def tile(matrix: Tensor) -> Expr:
-    """A matrix of the output's shape."""
+    """A matrix of the output's shape. One of truth values reads as zeros and ones."""
     return Expr("tile", tensors=(matrix,))
 
 

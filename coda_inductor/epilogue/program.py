@@ -58,7 +58,7 @@ ARITY: dict[str, int] = {
 }
 LOADS = ("tile", "row", "column")
 FP8 = "float8_e4m3fn"
-ITEMSIZE = {FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+ITEMSIZE = {"bool": 1, FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 BLOCK = 128
 _SHAPES = {"b": "N, {}", "row": "M", "column": "{}", "partials": "{}, M", "segments": "...", "blocks": "..."}
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from coda_inductor.epilogue import blocks
-from coda_inductor.epilogue.program import FP8, Program
+from coda_inductor.epilogue.program import ITEMSIZE, Program
 
 Name = TypeVar("Name", bound=Hashable)
 Call = Callable[[], object]
@@ -33,7 +33,7 @@ def operands(program: Program, rows: int, device: str = "cuda", depth: int = 0) 
             continue
         width = width or depth
         shape = {"row": (rows,), "column": (width,)}.get(role, (program.heights.get(i, rows), width))
-        drawn = torch.bfloat16 if dtype == FP8 else getattr(torch, dtype)
+        drawn = torch.bfloat16 if ITEMSIZE[dtype] == 1 else getattr(torch, dtype)
         tensor = torch.empty(shape[:: -1 if transposed else 1], dtype=drawn, device=device)
         if role in ("a", "b"):
             tensor.normal_(std=width**-0.25, generator=generator)

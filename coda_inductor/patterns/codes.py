@@ -79,7 +79,7 @@ EXPERTS_PATH = Code(
 )
 DROPOUT = Code(
     "active-dropout",
-    "Dropout lies between the linear layer and the residual add.",
+    "The dropout before a residual add works in place, drops everything, is one of two, or follows experts.",
     "Set its probability to zero, or call `eval()`.",
 )
 LOSS_AXIS = Code(

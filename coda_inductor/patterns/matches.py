@@ -17,7 +17,7 @@ from torch.fx import Node
 from coda_inductor.epilogue.program import Formula, Pairing, Role
 from coda_inductor.findings import Declined, Kind, Site, Source
 from coda_inductor.graph.barriers import Cover
-from coda_inductor.operands import Factor, Linear, LossTerm, Norm, Number, PerRow, Routing
+from coda_inductor.operands import Dropout, Factor, Linear, LossTerm, Norm, Number, PerRow, Routing
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,7 +183,7 @@ class Projection:
 
 @dataclass(frozen=True, eq=False)
 class Residual:
-    """``residual + scale * norm(layer) * prod(vectors)``. `layer` may be a `Map`'s tail, and is in no branch."""
+    """``residual + scale * dropout(norm(layer)) * prod(vectors)``. `layer` may be a `Map`'s tail, and is no branch."""
 
     layer: Layer
     residual: Node
@@ -194,6 +194,7 @@ class Residual:
     norm: NormLayer | None = None
     vectors: tuple[tuple[Role, Node], ...] = ()
     """Each is broadcast: a ``column`` along the rows, and a ``row`` along the columns. The rest has one shape."""
+    dropout: Dropout | None = None
     next_norm: NormLayer | None = None
     """The norm of a `Projection` that reads `output`, if its gain can be read here and nothing comes between."""
 

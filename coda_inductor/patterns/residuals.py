@@ -16,7 +16,7 @@ from coda_inductor.patterns.matches import Layer, NormLayer, Residual
 
 
 def find_residual(survey: Survey, layer: Layer, norm: NormLayer | None = None) -> Residual | None:
-    """`norm` is one of the layer's result. Raises a `Refusal` for a sum behind dropout or beside another reader."""
+    """`norm` is one of the layer's result. Raises a `Refusal` for a sum that only just fails to match."""
     value = norm.output if norm else layer.output
     added = addend(survey, value, vectors=True)
     if added is None:
@@ -26,7 +26,8 @@ def find_residual(survey: Survey, layer: Layer, norm: NormLayer | None = None) -
         return None
     operands = (added.other, added.scale, *(vector for _, vector in added.vectors))
     cover = layer.cover | Cover.of(added.nodes, operands) | (norm.cover.unshared() if norm else Cover())
-    return Residual(layer, added.other, added.sum, source(added.sum), cover, added.scale, norm, added.vectors)
+    factors = (added.scale, norm, added.vectors, added.dropout)
+    return Residual(layer, added.other, added.sum, source(added.sum), cover, *factors)
 
 
 def _is_stream(node: Node, layer: Layer) -> bool:

@@ -21,7 +21,7 @@ class Model(torch.nn.Module):
 
     def forward(self, x):
         x = x + self.first(x)  # {MARKUP}
-        return x + torch.nn.functional.dropout(self.second(x), 0.5)  # {MARKUP}
+        return x + torch.nn.functional.dropout(self.second(x), 1.0)  # {MARKUP}
 """
 
 

@@ -165,6 +165,7 @@ class _Writer(ast.NodeTransformer):
         self.block.kinds["residual"] += 1
         y = self.linear(x, 8, depth, adapter=self.pick([False, False, False, True]))
         y = self.normed(y) if self.pick([False, False, True]) else y
+        y = self.let(self.pick([y, y, f"F.dropout({y}, 0.25)"]))
         for vector in self.pick([[], [], [("weight", 8)], [("weight", 8), ("table", "rows", 1, 1)], [("weight",)]]):
             y = self.let(f"{y} * {self.tensor(*vector)}")
         return self.let(self.pick(SUMS).format(h, y, self.number(0.3)))

@@ -17,6 +17,7 @@ from cutlass.cutlass_dsl import LoopUnroll, if_generate
 from coda_inductor.epilogue.program import FP8
 
 DTYPES = {FP8: cutlass.Float8E4M3FN, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "float32": Float32}
+DTYPES["bool"] = cutlass.Uint8
 _CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l"}
 _PAIRS = {"bfloat16": "bf16x2", "float16": "f16x2"}
 
@@ -94,6 +95,9 @@ def load_pair(address: Any, dtype: str) -> list[Any]:
     """Two neighbouring elements of shared memory, as floats."""
     if dtype == "float32":
         return ptx("ld.shared.v2.f32 {$0, $1}, [$2];", [Float32] * 2, address, memory=True)
+    if dtype == "bool":  # Multiplying a byte by the bits of 1.0 is faster than converting it.
+        (pair,) = ptx("ld.shared.u16 $0, [$1];", [Int32], address, memory=True)
+        return [ptx("mov.b32 $0, $1;", [Float32], byte * 0x3F800000)[0] for byte in (pair & 1, pair >> 8)]
     return unpack(ptx("ld.shared.b32 $0, [$1];", [Int32], address, memory=True)[0], dtype)
 
 

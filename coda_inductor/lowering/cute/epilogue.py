@@ -158,9 +158,9 @@ class Epilogue:
         return box.offset(lane & 15, lane & 16) ^ (c % box.columns * 2)
 
     def _pair(self, box: Box, r: int, c: int) -> Any:
-        """The offset of this thread's fp32 columns `c` and ``c + 1``."""
-        lane = self.context.lane
-        return (box.offset(lane >> 2, (lane & 3) * 8) ^ (c % box.columns * 4)) + r % 2 * 8 * box.row_bytes
+        """The offset of this thread's columns `c` and ``c + 1``."""
+        lane, size = self.context.lane, ITEMSIZE[box.dtype]
+        return (box.offset(lane >> 2, (lane & 3) * (2 * size)) ^ (c % box.columns * size)) + r % 2 * 8 * box.row_bytes
 
     def _write(self, values: Values, value: int, buffer: Any, box: Box, block: int, c: int) -> None:
         corners = _corners(block, c)
@@ -189,7 +189,7 @@ class Epilogue:
         else:
             box = self.context.copiers[attribute].box
             buffer = self._load_buffer(c // self.tiling.step * self._blocks + r // 2, self._loads.index(attribute))
-            if dtype == "float32":
+            if ITEMSIZE[dtype] != 2:
                 pairs = {(r, even): dsl.load_pair(buffer + self._pair(box, r, even), dtype)}
             else:
                 loaded = dsl.load_matrices(buffer + self._matrices(box, c - c % 16))

@@ -12,6 +12,7 @@ def check(program: Program) -> None:
     allowed: dict[str, tuple[str, ...]] = {
         "a": ("bfloat16", "float16", FP8),
         "b": ("bfloat16", "float16", FP8),
+        "tile": ("bfloat16", "float16", "float32", "bool"),
         "row": ("float32",),
     }
     allowed |= dict.fromkeys(("segments", "blocks"), ("int32",))

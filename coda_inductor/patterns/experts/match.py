@@ -125,6 +125,8 @@ class _Site:
             found = find_residual(self._survey, tail)
             if not found or found.vectors or any(node in self._taken.nodes for node in found.cover.nodes):
                 return None
+            if found.dropout:
+                raise Refusal(codes.DROPOUT, f"the experts' result is dropped with p={found.dropout.p}")
             self._check(found.cover, found.output)
         except Refusal as refusal:
             self._ledger.decline("residual", tail.source, refusal)

@@ -10,7 +10,7 @@ from coda_inductor.graph.nodes import example
 from coda_inductor.graph.survey import Survey
 from coda_inductor.graph.values import covers, dtype, is_number, number, same_shape, shape
 from coda_inductor.operands import Adapter, Dropout
-from coda_inductor.patterns.layers.sums import addend
+from coda_inductor.patterns.layers.sums import addend, drawn
 from coda_inductor.patterns.matches import Layer
 
 
@@ -90,23 +90,14 @@ def _with_first_layer(survey: Survey, layer: Layer, found: _Found, first: Layer)
     while node is not x and node not in own:
         if is_copy(node):
             copies.append(node)
-        elif not dropouts and _can_be_drawn(survey, node) and all(map(survey.sole_reader, (node, *copies))):
+        elif not dropouts and drawn(survey, node) and all(map(survey.sole_reader, (node, *copies))):
             dropouts = [*copies, node]
         else:
             return found.adapter, Cover()
         node = survey[node].input
-    dropout = None
-    for drawn in dropouts[-1:]:
-        dropout = Dropout(number(survey[drawn]["p"]), dtype(drawn), survey.position[drawn])
+    dropout = drawn(survey, dropouts[-1]) if dropouts else None
     cover = first.cover | Cover.of(dropouts, [node], set(copies) - set(dropouts))
     return found.adapter._replace(low=None, down=first.linear.weight, dropout=dropout), cover
-
-
-def _can_be_drawn(survey: Survey, node: Node) -> bool:
-    call = survey[node]
-    if call.name != "dropout" or call.in_place or call["training"] is not True or not is_number(call["p"]):
-        return False
-    return number(call["p"]) < 1 and example(call.input).is_contiguous()
 
 
 def _product_before(survey: Survey, node: Node, plain: dict[Node, Node]) -> Node | None:

@@ -10,17 +10,18 @@ from coda_inductor.epilogue.program import Role
 from coda_inductor.graph.nodes import example
 from coda_inductor.graph.survey import Survey
 from coda_inductor.graph.values import dtype, equal, is_number, number, same_shape, scalar, shape
-from coda_inductor.operands import Number
+from coda_inductor.operands import Dropout, Number
 
 
 class Addend(NamedTuple):
-    """``sum = other + scale * value * prod(vectors)``, where `nodes` lead from the value to the sum."""
+    """``sum = other + scale * dropout(value) * prod(vectors)``, where `nodes` lead from the value to the sum."""
 
     sum: Node
     other: Node
     scale: Number
     nodes: list[Node]
     vectors: tuple[tuple[Role, Node], ...] = ()
+    dropout: Dropout | None = None
 
 
 def addend(survey: Survey, value: Node, *, vectors: bool = False) -> Addend | None:
@@ -39,17 +40,32 @@ def addend(survey: Survey, value: Node, *, vectors: bool = False) -> Addend | No
     else:
         return None
     factors += [survey.factor(step) for step in nodes if survey.is_scaling(step)]
-    return Addend(node, other, _product_of(factors), [*nodes, node], found)
+    dropout = next(filter(None, (drawn(survey, step) for step in nodes)), None)
+    return Addend(node, other, _product_of(factors), [*nodes, node], found, dropout)
 
 
 def scaled(survey: Survey, value: Node, *, vectors: bool = False) -> list[Node]:
-    """The casts, constant factors and perhaps `vectors` that follow `value`, while each is the only reader."""
-    nodes = []
+    """The casts and constant factors that follow `value`, while each is the only reader.
+
+    With `vectors`, those and one dropout may be among them.
+    """
+    nodes: list[Node] = []
     while node := survey.sole_reader(value):
-        if not (survey.is_identity(node) or survey.is_scaling(node) or (vectors and _vector(survey, value, node))):
+        drops = drawn(survey, node) and not any(drawn(survey, earlier) for earlier in nodes)
+        varies = vectors and (drops or _vector(survey, value, node))
+        if not (survey.is_identity(node) or survey.is_scaling(node) or varies):
             break
         nodes.append(value := node)
     return nodes
+
+
+def drawn(survey: Survey, node: Node) -> Dropout | None:
+    """`node` as a dropout whose mask a region can draw."""
+    call = survey[node]
+    if call.name != "dropout" or call.in_place or call["training"] is not True or not is_number(call["p"]):
+        return None
+    can = number(call["p"]) < 1 and example(call.input).is_contiguous()
+    return Dropout(number(call["p"]), dtype(node), survey.position[node]) if can else None
 
 
 def _vector(survey: Survey, value: Node, node: Node) -> tuple[Role, Node] | None:

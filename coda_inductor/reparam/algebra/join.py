@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from coda_inductor.epilogue.language import Expr, store, tile
-from coda_inductor.operands import Held, Linear, Norm, Number, is_constant, precise
+from coda_inductor.operands import Dropout, Held, Linear, Norm, Number, is_constant, precise
 from coda_inductor.reparam.algebra import result_norm
 from coda_inductor.reparam.algebra.branches import Extra
 from coda_inductor.reparam.algebra.linears import Linears, uniform
@@ -32,6 +32,8 @@ class Join(NamedTuple):
     dtype: torch.dtype
     norm: Norm | None = None
     vectors: tuple[Extra, ...] = ()
+    dropout: Dropout | None = None
+    """Once prepared, its mask is one of the `vectors`."""
     next: Next | None = None
     mean: Tensor | None = None
     """Of each row of `residual`, if a layernorm has found it already."""
@@ -45,8 +47,10 @@ class Join(NamedTuple):
             following = following._replace(norm=norm)
         residual = None if self.residual is None else prepare.rows(self.residual)
         vectors = tuple(_for_each_row(vector, layout).prepared(width) for vector in self.vectors)
-        own = self.norm and prepare.norm(self.norm)
-        return self._replace(residual=residual, norm=own, vectors=vectors, next=following)
+        own, scale = self.norm and prepare.norm(self.norm), self.scale
+        if self.dropout:
+            vectors, scale = (*vectors, Extra("tile", prepare.draw(self.dropout, width))), scale / (1 - self.dropout.p)
+        return self._replace(residual=residual, scale=scale, norm=own, vectors=vectors, dropout=None, next=following)
 
     def forward(
         self, runner: Runner, gradients: Gradients, x: Tensor, linear: Linear

@@ -17,6 +17,7 @@ class Preparation:
 
     def __init__(self, region: Any) -> None:
         self.linears: list[Linear] = tree.find(region, Linear)
+        self._x: Tensor = region.input.x
         self._done: dict[tuple[Any, ...], Any] = {}
         self._kept: dict[Dropout | None, Tensor] = {}
 
@@ -32,11 +33,15 @@ class Preparation:
         """Comes first, and draws the adapters' dropout in the model's order."""
         widths = {one.dropout: one.down.shape[1] for linear in self.linears for one in linear.adapters if one.dropout}
         for dropout in sorted(widths, key=lambda dropout: dropout.order):
-            ones = input.x.new_ones(math.prod(input.x.shape[:-1]), widths[dropout], dtype=dropout.dtype)
-            self._kept[dropout] = torch.native_dropout(ones, dropout.p, True)[1]
+            self._kept[dropout] = self.draw(dropout, widths[dropout])
         if input.norm is None:
             return Input(self.rows(input.x, dtype))
         return Input(self.rows(input.x), self.norm(input.norm), input.state)
+
+    def draw(self, dropout: Dropout, width: int) -> Tensor:
+        """Which elements it keeps, of a matrix that has the input's rows."""
+        ones = self._x.new_ones(math.prod(self._x.shape[:-1]), width, dtype=dropout.dtype)
+        return torch.native_dropout(ones, dropout.p, True)[1]
 
     def kept(self, dropout: Dropout | None) -> Tensor | None:
         return self._kept.get(dropout)

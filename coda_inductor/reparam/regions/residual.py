@@ -21,7 +21,7 @@ class Residual(NamedTuple):
 
     The sum is rounded once, and the norm's statistics are of the rounded h. The backward is two plain GEMMs.
     With a norm before the sum, the epilogue stores the layer's result and its row sums, and one pass does the rest.
-    The scale may vary by column or by row. If it is learned, the epilogue also stores the layer's result.
+    The scale may be a dropout's mask, or vary by column, row or sample. If it is learned, the layer's result is stored.
     """
 
     input: Input

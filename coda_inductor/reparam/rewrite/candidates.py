@@ -131,7 +131,7 @@ def _norm(match: matches.NormLayer | None) -> Norm | None:
 
 def _join(match: matches.Residual, following: matches.Projection | None) -> Join:
     vectors = tuple(Extra(*vector) for vector in match.vectors)
-    join = Join(match.residual, match.scale, example(match.output).dtype, _norm(match.norm), vectors)
+    join = Join(match.residual, match.scale, example(match.output).dtype, _norm(match.norm), vectors, match.dropout)
     if following is None or following.norm is None:
         return join
     norm, dtype = following.norm.operands._replace(shift=None), following.branches[0].layers[0].dtype

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reaso
 F = torch.nn.functional
 
 
-def editing(graphs, options=Options("triton")):  # noqa: B008 (it is frozen)
+def editing(graphs, options=Options("triton"), decomposed=True):  # noqa: B008 (it is frozen)
     """A backend that puts each edited graph into `graphs`."""
 
     def compiler(module, _):
@@ -32,7 +32,10 @@ def editing(graphs, options=Options("triton")):  # noqa: B008 (it is frozen)
 
     def backend(module, examples):
         transform(module, options)
-        settings = {"decompositions": select_decomp_table(), "keep_inference_input_mutations": True}
+        settings = {
+            "decompositions": select_decomp_table() if decomposed else {},
+            "keep_inference_input_mutations": True,
+        }
         return aot_autograd(fw_compiler=compiler, **settings)(module, examples)
 
     return backend
@@ -114,3 +117,18 @@ def test_a_gradient_that_a_launch_has_stored_is_not_searched_again(shifted):
     found = torch.autograd.grad(torch.compile(blocks, backend=editing(graphs), fullgraph=True)(*inputs), inputs)
     torch.testing.assert_close(found, torch.autograd.grad(blocks(*inputs), inputs), rtol=1e-4, atol=1e-4)
     assert len(graphs[1].find_nodes(op="call_function", target=torch.ops.coda.nonzero_blocks.default)) == 1 + shifted
+
+
+def test_a_biass_gradient_is_summed_by_the_pass_that_applies_the_dropout():
+    def block(x, weight, bias):
+        return x + F.dropout(F.linear(x, weight, bias), 0.25)
+
+    inputs, graphs = [torch.randn(shape, requires_grad=True) for shape in ((150, 32), (32, 32), (32,))], []
+    compiled = torch.compile(block, backend=editing(graphs, decomposed=False), fullgraph=True)
+    found, expected = (
+        torch.manual_seed(1) and torch.autograd.grad(call(*inputs).square().sum(), inputs) for call in (compiled, block)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
+    launches = graphs[1].find_nodes(op="call_function", target=torch.ops.coda.launch.default)
+    passes = [program for node in launches if not (program := Program.loads(node.args[1])).a]
+    assert [[output.sink for output in program.outputs] for program in passes] == [["store", "column_sum"]]

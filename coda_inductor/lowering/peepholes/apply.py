@@ -4,12 +4,12 @@ import logging
 
 from torch.fx import Graph
 
-from coda_inductor.lowering.peepholes import launches, lists, partials, peaks, scatters, slots
+from coda_inductor.lowering.peepholes import launches, lists, partials, reductions, scatters, slots
 
 PEEPHOLES = {
     "table gradients summed in a small buffer": scatters.compact,
     "searches that start from a list": lists.reuse_all,
-    "peaks found by an earlier launch": peaks.absorb_all,
+    "reductions made by an earlier launch": reductions.absorb_all,
     "launches that finish a reduction": partials.absorb_all,
     "launches that store in a slot": slots.absorb_all,
     "launches that return no list": launches.unlist_lone_results,

@@ -1,4 +1,4 @@
-"""Moves a pass that only finds a matrix's peaks into an earlier launch that stores or loads that matrix."""
+"""Moves a pass that only finds a matrix's peaks or column sums into an earlier launch that stores or loads it."""
 
 import operator
 
@@ -27,7 +27,8 @@ def absorb_all(graph: Graph) -> int:
 def _absorb(node: Node) -> bool:
     own = call_of(node)
     (part, *others), matrix = own.program.parts, own.operands[0]
-    if others or len(part.ops) > 1 or not all(output.is_peak for output in part.outputs) or not _only_finished(own):
+    reduces = all(output.is_peak or output.by_columns for output in part.outputs)
+    if others or [op.name for op in part.ops] != ["tile"] or not reduces or not _only_finished(own):
         return False
     holders = (found for found in (_storer(matrix), *_loaders(matrix, node)) if found)
     if (holder := next((x for x in holders if x[0].blocks is own.blocks and _only_finished(x[0])), None)) is None:

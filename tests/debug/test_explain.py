@@ -55,13 +55,13 @@ def test_inference_on_another_gpu_has_no_loss_and_saves_nothing(command, configu
 
 
 def test_the_table_gives_each_decline_its_line_its_fact_and_a_remedy(command, configured, tmp_path):
-    model = configured(num_hidden_layers=1)
+    model = configured(num_hidden_layers=1, attention_dropout=1.0)
     status, out, _ = command("explain", model, "--dtype", "Float16", "--gpu", "cpu", "--dump", tmp_path / "dump")
     rows = [line.split() for line in out.splitlines()]
     assert status == 0
-    assert ["rmsnorm", "0", "3", "fp16-headroom"] in rows
+    assert ["mask", "0", "1", "mask-dropout"] in rows
     assert ["gated", "1", "reference", "0"] in rows
-    for expected in ("modeling_llama.py:", "3 x rmsnorm declined", "is in float16", "Use bf16", "Estimated"):
+    for expected in ("sdpa_attention.py:", "mask declined", "dropout_p is 1.0", "dropout to 0", "Estimated"):
         assert expected in out
     assert "forward traffic" in out and "The backward's traffic is not estimated." in out
     assert (tmp_path / "dump" / "index.html").is_file()

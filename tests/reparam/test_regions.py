@@ -111,15 +111,16 @@ def test_autocast_with_fp32_parameters():
     assert statistics.median(ratios.values()) <= 1.25
 
 
-def test_fp16_keeps_its_norms_and_fuses_the_rest():
+def test_fp16_scales_rows_that_would_overflow_before_their_gemm():
     model, backend = Transformer().half(), Traced()
     h, *others = inputs(4, 9, torch.float16)
     with torch.no_grad():
         h[..., 0], model.norms[0].weight[0] = 30000, 4
     compiled = torch.compile(model, backend=backend)
     assert_same({"loss": compiled(h, *others)}, {"loss": model(h, *others)}, 2e-3)
-    assert backend.fused == {"residual": 2, "gated": 1, "rope": 1, "loss": 1}
-    assert backend.declined == [("rmsnorm", "fp16-headroom")] * 3
+    assert backend.fused == {"rmsnorm": 3, "residual": 2, "gated": 1, "rope": 1, "loss": 1}
+    ratios = error_ratios(model, compiled, h, *others)
+    assert statistics.median(ratios.values()) < 1.25
 
 
 def test_a_large_mean_costs_a_layernorm_no_precision():

@@ -101,8 +101,7 @@ def test_autocast_in_fp16_with_a_gradient_scaler():
     arguments, eager, ours = batch(start), copy.deepcopy(start), copy.deepcopy(start)
     pairs = zip(scaled_step(ours, torch.compile(ours, backend=backend)), scaled_step(eager, eager), strict=True)
     assert all(expected.any() and error(found, expected) < 1e-2 for found, expected in pairs)
-    assert backend.fused == {"residual": 2, "gated": 1, "rope": 1, "loss": 1}
-    assert backend.declined == [("rmsnorm", "fp16-headroom")] * 3
+    assert (backend.fused, backend.declined) == (llama_counts(1), [])
 
 
 def test_gradient_checkpointing():

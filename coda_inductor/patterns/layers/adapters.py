@@ -6,10 +6,9 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from coda_inductor.graph.barriers import Cover
-from coda_inductor.graph.nodes import example
 from coda_inductor.graph.survey import Survey
-from coda_inductor.graph.values import covers, dtype, is_number, number, same_shape, shape
-from coda_inductor.operands import Adapter, Dropout
+from coda_inductor.graph.values import covers, dtype, same_shape, shape
+from coda_inductor.operands import Adapter
 from coda_inductor.patterns.layers.sums import addend, drawn
 from coda_inductor.patterns.matches import Layer
 

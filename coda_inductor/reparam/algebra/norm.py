@@ -19,13 +19,14 @@ class NormState(NamedTuple):
     """What a norm's forward needs of its input ``h``, which takes no gradient.
 
     ``a = (h - pivot) * gain`` is None where it equals ``h``. An rmsnorm's pivot is zero. A layernorm's is near the
-    row's `mean`, and ``drift = mean - pivot``.
+    row's `mean`, and ``drift = mean - pivot``. Where the scale is not delayed, the norm's result `n` stands for both.
     """
 
     a: Tensor | None
     r: Tensor
     mean: Tensor | None = None
     drift: Tensor | None = None
+    n: Tensor | None = None
 
 
 @record
@@ -64,7 +65,10 @@ class Next(NamedTuple):
 
 
 def with_state(input: Input, dtype: torch.dtype) -> Input:
-    """`input` with its state. Where no region made it, Inductor fuses these operations into one pass."""
+    """`input` with its state. Where no region made it, Inductor fuses these operations into one pass.
+
+    That pass finishes the norm if the GEMM lacks the range for unscaled rows, or would need a pass over its weight.
+    """
     x, norm, state = input
     if norm is None or state is not None:
         return input
@@ -72,8 +76,10 @@ def with_state(input: Input, dtype: torch.dtype) -> Input:
     mean = h.mean(1) if norm.centred else None
     h = h if mean is None else h - mean[:, None]
     r = torch.rsqrt((h * h).mean(1) + norm.eps)
-    a = (h if norm.gain is None else h * norm.gain).to(dtype)
-    return Input(x, norm, NormState(a, r, mean, None if mean is None else torch.zeros_like(mean)))
+    if dtype == torch.float16 or norm.centred or norm.shift is not None:
+        state = NormState(None, r, mean)
+        return Input(x, norm, state._replace(n=normalised(Input(x, norm, state), dtype)))
+    return Input(x, norm, NormState((h if norm.gain is None else h * norm.gain).to(dtype), r))
 
 
 def with_result(input: Input, dtype: torch.dtype, stored: Layout | None) -> tuple[Input, Tensor | None]:
@@ -82,14 +88,14 @@ def with_result(input: Input, dtype: torch.dtype, stored: Layout | None) -> tupl
     They then read that result, so that a router among them sees the very rounding that its experts do.
     """
     if stored is None:
-        return input, None
+        return Input(input.state.n) if input.state and input.state.n is not None else input, None
     n = normalised(input, stored.dtype)
     return Input(n.to(dtype)), n
 
 
 def statistics(input: Input) -> NormState | None:
     """The part of the state that the backward reads."""
-    return input.state and input.state._replace(a=None, drift=None)
+    return input.state and input.state._replace(a=None, drift=None, n=None)
 
 
 def normalised(input: Input, dtype: torch.dtype) -> Tensor:

@@ -156,7 +156,7 @@ class LossHead(NamedTuple):
 
     def _logits(self, runner: Runner, input: Input, linear: Linear) -> tuple[Expr, Expr]:
         """The layer's result, and the logits before they are rounded."""
-        (z,) = Linears(runner, linear).forward(input)
+        (z,) = Linears(runner, linear).forward(norms.with_result(input, linear.dtype, None)[0])
         return z, apply(self.logits_formula, [z.round(linear.dtype)]) if self.logits_formula else z
 
     def _is_label(self, start: int) -> Expr:

@@ -15,7 +15,6 @@ from coda_inductor.graph.codes import SECOND_READER
 from coda_inductor.graph.nodes import example, storages
 from coda_inductor.operands import Dropout, Norm
 from coda_inductor.patterns import matches
-from coda_inductor.reparam import codes
 from coda_inductor.reparam.algebra.branches import Branch, Extra, Map, Plain
 from coda_inductor.reparam.algebra.join import Join
 from coda_inductor.reparam.algebra.losses import LossTerms
@@ -65,8 +64,6 @@ def of_projection(
 ) -> Candidate:
     """`residual` is the sum that the match's tail goes into. `returned` holds the storages that leave the graph."""
     layers = [layer for branch in match.branches for layer in branch.layers]
-    if match.norm and layers[0].dtype == torch.float16:
-        raise Refusal(codes.HEADROOM, "the GEMM after the norm is in float16")
     x = match.norm.input if match.norm else min(layer.input for layer in layers)
     input = Input(x, _norm(match.norm))
     passed = layout(x) if hand_on else None
@@ -135,6 +132,8 @@ def _join(match: matches.Residual, following: matches.Projection | None) -> Join
     if following is None or following.norm is None:
         return join
     norm, dtype = following.norm.operands._replace(shift=None), following.branches[0].layers[0].dtype
+    if dtype == torch.float16 or (following.normed and not isinstance(following.branches[0], matches.Loss)):
+        return join  # The GEMM will read the norm's result, whose pass can take the statistics too.
     # A variance from fp32 sums is exact enough beside a 16-bit GEMM, but not beside one that is in fp32 itself.
     # Behind a norm no part of the mean is known beforehand, and Inductor's pass can take the statistics itself.
     if norm.centred and (match.layer.dtype == torch.float32 or match.norm):

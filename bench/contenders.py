@@ -97,7 +97,7 @@ class Contender:
         kernels = {site["kernel"] for graph in graphs for site in graph["fused"]} - {"torch"}
         problems = [f"{kind} is disabled but fused" for kind in self.disabled if fused[kind]]
         spelled = self.spelled or workload.attention == "eager"
-        for kind, count in _expected(workload, spelled, self.layerwise).items():
+        for kind, count in workload.sites(spelled, self.layerwise).items():
             if not {kind, "mask" * (kind == "attention")} & set(self.disabled) and fused[kind] < count:
                 problems.append(f"{fused[kind]} {kind} fused, not {count}")
         problems += [f"declined [{code}]" for kind, code in declined if kind == "rows"]
@@ -137,22 +137,6 @@ def with_torchao(model: torch.nn.Module, recipe: str, *, emulate: bool = False) 
 
 def _without_flash() -> AbstractContextManager[Any]:
     return mock.patch.object(flash4, "runs_on", lambda device: False)
-
-
-def _expected(workload: Workload, spelled: bool, layerwise: bool) -> dict[str, int]:
-    """The fewest sites of each kind that must fuse."""
-    config = workload.config()
-    layers = 1 if layerwise else config.num_hidden_layers
-    counts = {"attention" if spelled else "mask": layers, "loss": int(workload.training)}
-    counts |= {"rows": int(workload.training)}
-    counts |= dict.fromkeys(("rope", "experts") if workload.is_routed else ("gated",), layers)
-    if config.model_type == "llama":
-        counts |= {
-            "rope": layers,
-            "rmsnorm": 2 * layers + (workload.training and not layerwise),
-            "residual": 2 * layers,
-        }
-    return counts
 
 
 def _apply_liger(model: Any) -> Callable[[], AbstractContextManager[Any]]:

@@ -20,7 +20,7 @@ from coda_inductor.measure import Bench, Outcome, Step, agreement
 Row = dict[str, Any]
 
 _LIGHT_BYTES = 3 * 2**30
-_ROUTED_SLACK = 1.25
+_PEER_SLACK, _ERRORS = 1.25, ("median_gradient", "worst_gradient")
 
 
 def configure(*, compile_backward_early: bool) -> None:
@@ -75,13 +75,13 @@ def run(
                 seconds, outcome = bench.first_step(step)
                 row["first_step_s"] = seconds - (turns.waited - waited_before)
                 row["caches"] = _cache_state(Counter(counters["aot_autograd"]) - caches) if contender.backend else ""
-                if workload.qlora:
+                if workload.drops:
                     row["skipped"] = "not compared, since each contender's dropout draws other numbers"
                 elif reference is not None:
                     dtype = torch.float8_e4m3fn if contender.in_fp8 else workload.compute_dtype(device)
                     found = agreement(outcome, reference[1], dtype)
                     row["agreement"] = asdict(found) | {"reference": reference[0]}
-                    if not found.holds and not (workload.is_routed and _as_near_as_inductor(label, rows)):
+                    if not found.holds and not _as_near_as_a_peer(label, rows, workload):
                         row["problems"].append(f"DISAGREES with {reference[0]}: {found}")
                 elif len(rows) > 1:
                     reference = label, outcome.to("cpu")
@@ -112,10 +112,11 @@ def run(
     return {"description": workload.describe(), "notes": notes, "contenders": rows}
 
 
-def _as_near_as_inductor(label: str, rows: dict[str, Row]) -> bool:
-    """A rounding sends some tokens to other experts, so no two compilers' gradients agree as a dense model's do."""
-    own, stock = rows[label]["agreement"], rows.get("inductor", {}).get("agreement")
-    return stock is not None and all(own[x] <= _ROUTED_SLACK * stock[x] for x in ("median_gradient", "worst_gradient"))
+def _as_near_as_a_peer(label: str, rows: dict[str, Row], workload: Workload) -> bool:
+    """Where rounding alone moves the gradients far: in FP8, and where it sends some tokens to other experts."""
+    peers = ("torchao-rowwise",) if CONTENDERS[label].in_fp8 else ("inductor", "tuned") * workload.is_routed
+    own, others = rows[label]["agreement"], (rows.get(peer, {}).get("agreement") for peer in peers)
+    return any(all(own[x] <= _PEER_SLACK * peer[x] for x in _ERRORS) for peer in others if peer)
 
 
 def _allocator_retries(device: torch.device) -> int:

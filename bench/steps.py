@@ -21,6 +21,7 @@ import torch
 
 from bench import step_run, step_table
 from bench.contenders import CONTENDERS
+from bench.encoders import ENCODERS
 from bench.turns import VARIABLE, Turns
 from bench.workloads import QUICK_WORKLOADS, SWEEP, WORKLOADS, Workload
 
@@ -28,7 +29,7 @@ Job = tuple[str, list[str]]
 """A workload's name, and its contenders."""
 Results = dict[str, dict[str, Any]]
 
-_ALL_WORKLOADS = WORKLOADS | SWEEP | QUICK_WORKLOADS
+_ALL_WORKLOADS = WORKLOADS | ENCODERS | SWEEP | QUICK_WORKLOADS
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUTE_DSL_CACHE_DIR", "CUDA_CACHE_PATH")
 _CONTEXT_BYTES = 2**30
 _COMPILED_SHARE_OF_EAGER = 0.75
@@ -63,7 +64,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     for spec in args.workloads or (["1b", "8b-8l", "1b-prefill"] if args.device.type == "cuda" else ["tiny"]):
         workload, _, own = spec.partition(":")
         contenders = list(CONTENDERS) if (own or args.contenders) == "all" else (own or args.contenders).split(",")
-        for name in {"all": WORKLOADS, "sweep": SWEEP}.get(workload, [workload]):
+        for name in {"all": WORKLOADS | ENCODERS, "sweep": SWEEP}.get(workload, [workload]):
             if unknown := ({name} - _ALL_WORKLOADS.keys()) | (set(contenders) - CONTENDERS.keys()):
                 parser.error(f"unknown workload or contender: {', '.join(sorted(unknown))} (see --help)")
             args.selected[name] = contenders

@@ -121,6 +121,7 @@ MODELS: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 2,
         "tie_word_embeddings": False,
     },
+    "GPT-2 medium": {"model_type": "gpt2", "vocab_size": 50257, "n_embd": 1024, "n_layer": 24, "n_head": 16},
     **{
         f"Llama of width {width}": {
             "model_type": "llama",
@@ -182,6 +183,23 @@ class Workload:
     @property
     def is_routed(self) -> bool:
         return "num_local_experts" in MODELS[self.model]
+
+    @property
+    def drops(self) -> bool:
+        return self.qlora or MODELS[self.model]["model_type"] == "gpt2"
+
+    def sites(self, spelled: bool, layerwise: bool) -> dict[str, int]:
+        """The fewest of each kind that must fuse."""
+        config = self.config()
+        layers = 1 if layerwise else config.num_hidden_layers
+        counts = {"attention" if spelled else "mask": layers, "loss": int(self.training), "rows": int(self.training)}
+        if config.model_type == "gpt2":
+            return counts | {"activation": layers, "layernorm": 2 * layers, "residual": 2 * layers}
+        counts |= dict.fromkeys(("rope", "experts") if self.is_routed else ("gated",), layers)
+        if config.model_type == "llama":
+            counts |= {"rope": layers, "rmsnorm": 2 * layers + (self.training and not layerwise)}
+            counts |= {"residual": 2 * layers}
+        return counts
 
     def describe(self) -> str:
         notes = [name for name in ("checkpointing", "autocast", "lora", "qlora") if getattr(self, name)]
@@ -254,6 +272,8 @@ class Workload:
     def rough_bytes(self) -> tuple[int, int]:
         """The weights, and what an eager step needs beside them: enough to decide how many processes fit on a GPU."""
         c = self.config()
+        if c.model_type == "gpt2":
+            c.head_dim, c.num_key_value_heads, c.intermediate_size = c.n_embd // c.n_head, c.n_head, 4 * c.n_embd
         attention = 2 * c.head_dim * (c.num_attention_heads + c.num_key_value_heads)
         inner = c.intermediate_size * getattr(c, "num_local_experts", 1)
         width = c.vocab_size * (2 - c.tie_word_embeddings) + c.num_hidden_layers * (attention + 3 * inner)
@@ -289,6 +309,7 @@ WORKLOADS = {
     "gemma2": Workload("Gemma-2-2B", 2, 4096, attention="eager"),
     "oss-2l": Workload("gpt-oss-20b with a small vocabulary", 2, 4096, layers=2, attention="eager"),
     "moe-4l": Workload("Qwen3-30B-A3B with a small vocabulary", 4, 4096, layers=4),
+    "gpt2": Workload("GPT-2 medium", 16, 1024),
     "mixtral-2l": Workload("Mixtral-8x7B", 4, 2048, layers=2),
 }
 SWEEP = {

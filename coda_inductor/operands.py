@@ -88,6 +88,9 @@ class Norm(NamedTuple):
     shift: Held
     eps: Number
     gain_offset: float = 0.0
+    modulation: tuple[tuple[str, Held], ...] = ()
+    """Each ``mul`` or ``add`` of a vector for each sample that follows. Once prepared, `gain` and `shift` include them,
+    and are matrices if there are several samples."""
 
 
 @record

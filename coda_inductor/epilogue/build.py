@@ -55,27 +55,41 @@ class _Builder:
         self.tensors: list[Tensor] = []
         self.a: tuple[int, ...] = ()
         self._known: dict[tuple[Role, int], int] = {}
+        self._runs: dict[str, Tensor] = {}
 
     def part(self, results: Sequence[Result]) -> Part:
         exprs = ordered(result.value for result in results)
         accumulators: dict[tuple[int, ...], int] = {}
         ops: dict[str, tuple[int, Op]] = {}  # keyed by spelling, which tells 0.0 from -0.0 and equates NaNs
         position: dict[Expr, int] = {}
+
+        def place(op: Op) -> int:
+            return ops.setdefault(repr(op), (len(ops), op))[0]
+
         for expr in exprs:
-            name, attrs = expr.name, expr.attrs
+            name, args, attrs = expr.name, tuple(position[arg] for arg in expr.args), expr.attrs
+            if name == "lookup":
+                args = (place(Op("row", (), (self._operand("row", self._samples(expr.tensors[0], exprs)),))),)
             if name == "accumulator":
                 attrs = (accumulators.setdefault(self._terms(expr.tensors), len(accumulators)),)
             elif name in _ROLES:
                 name, attrs = _ROLES[name], (self._operand(_ROLES[name], expr.tensors[0]),)
             elif name == "argument":
                 raise ValueError("apply a formula to its inputs before it enters a program")
-            op = Op(name, tuple(position[arg] for arg in expr.args), attrs)
-            position[expr] = ops.setdefault(repr(op), (len(ops), op))[0]
+            position[expr] = place(Op(name, args, attrs))
         outputs = (
             Output(sink, position[value], dtype_name(dtype) if dtype else "", scratch and self._skips, transposed)
-            for sink, value, dtype, scratch, transposed in results
+            for sink, value, dtype, scratch, transposed, _ in results
         )
         return Part(_width(exprs), tuple(accumulators), tuple(op for _, op in ops.values()), tuple(outputs))
+
+    def _samples(self, matrix: Tensor, exprs: Sequence[Expr]) -> Tensor:
+        """Which of the matrix's rows each of the launch's reads."""
+        rows = next(expr.tensors[0].shape[0] for expr in exprs if expr.name in ("accumulator", "tile", "row"))
+        samples = matrix.shape[0]
+        if str(samples) not in self._runs:
+            self._runs[str(samples)] = (torch.arange(rows, device=matrix.device) * samples // rows).float()
+        return self._runs[str(samples)]
 
     def _terms(self, tensors: tuple[Tensor, ...]) -> tuple[int, ...]:
         a = tuple(self._operand("a", tensor) for tensor in tensors[0::2])
@@ -98,7 +112,7 @@ class _Builder:
             if tensor.dim() != rank or dtype_name(tensor.dtype) not in ITEMSIZE or (is_mask and role != "tile"):
                 raise ValueError(f"a {role} operand is a float tensor of rank {rank}, not {tensor.dtype}{tensor.shape}")
             transposed = role in ("a", "b") and not _unit(tensor, -1) and _unit(tensor, -2)
-            if not transposed and not _unit(tensor, -1):
+            if (not transposed and not _unit(tensor, -1)) or (role == "lookup" and not tensor.is_contiguous()):
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
             self._known[key] = len(self.operands)
             width = 1 if role == "row" else 0 if self._any_depth and role != "column" else int(tensor.shape[-1])
@@ -107,7 +121,7 @@ class _Builder:
         return self._known[key]
 
 
-_ROLES: dict[str, Role] = {"tile": "tile", "table": "tile", "row": "row", "column": "column"}
+_ROLES: dict[str, Role] = {"tile": "tile", "table": "tile", "row": "row", "column": "column", "lookup": "lookup"}
 
 
 def _unit(tensor: Tensor, axis: int) -> bool:
@@ -116,7 +130,7 @@ def _unit(tensor: Tensor, axis: int) -> bool:
 
 def _width(exprs: Sequence[Expr]) -> int:
     widths = {int(b.shape[-2]) for expr in exprs if expr.name == "accumulator" for b in expr.tensors[1::2]}
-    widths |= {int(expr.tensors[0].shape[-1]) for expr in exprs if expr.name in ("tile", "column")}
+    widths |= {int(expr.tensors[0].shape[-1]) for expr in exprs if expr.name in ("tile", "column", "lookup")}
     if len(widths) != 1:
         raise ValueError(f"the operands of a part must agree on its width, and give {sorted(widths)}")
     (width,) = widths

@@ -3,9 +3,9 @@
 >>> h = (gemm((x, weight)) + tile(residual)).round(x.dtype)                      # doctest: +SKIP
 >>> program, operands = build([store(h, x.dtype), store(h * column(gain), x.dtype), row_sum(h * h)])  # doctest: +SKIP
 
-CODA's five primitives are: maps (operators, `call`, `partner`), vectors (`row`, `column`), tiles (`tile`, `table`,
-`store`), reductions (`row_sum`, `column_sum`, `group_sum`, `row_peak`, `column_peak`) and online state
-(`row_logsumexp`).
+CODA's five primitives are: maps (operators, `call`, `partner`), vectors (`row`, `column`, `per_sample`), tiles
+(`tile`, `table`, `store`), reductions (`row_sum`, `column_sum`, `sample_sum`, `group_sum`, `row_peak`, `column_peak`)
+and online state (`row_logsumexp`).
 """
 
 from __future__ import annotations
@@ -72,6 +72,8 @@ class Result(NamedTuple):
     dtype: torch.dtype | None = None
     scratch: bool = False
     transposed: bool = False
+    samples: Any = None
+    """How many runs of its rows `run` sums apart."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -117,6 +119,11 @@ def column(vector: Tensor) -> Expr:
     return Expr("column", tensors=(vector,))
 
 
+def per_sample(matrix: Tensor) -> Expr:
+    """A column vector for each sample. The output's rows fall into as many equal runs as `matrix` has rows."""
+    return Expr("lookup", tensors=(matrix,))
+
+
 def column_index() -> Expr:
     """Each element's column, exact up to 2^24."""
     return Expr("index")
@@ -150,6 +157,11 @@ def row_sum(value: Expr) -> Result:
 def column_sum(value: Expr) -> Result:
     """The sum of each column: ``[N]``."""
     return Result("column_sum", value)
+
+
+def sample_sum(value: Expr, samples: int, dtype: torch.dtype) -> Result:
+    """The sum of each column in each sample: ``[samples, N]``. The addends may be rounded to `dtype`."""
+    return Result("store", value, dtype, samples=samples)
 
 
 def row_peak(value: Expr) -> Result:

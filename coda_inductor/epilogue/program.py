@@ -13,6 +13,7 @@ accumulator    j                           ``sum(a[i] @ b[j][i].T for i in ...)[
 tile           operand                     ``operand[m, n % operand.width]``
 row            operand                     ``operand[m]``, or ``operand[:, m].sum()`` if its role is ``partials``
 column         operand                     ``operand[n]``
+lookup         operand                     ``operand[i, n]``, for its argument ``i``, a row vector
 index                                      ``n``
 round          dtype                       its argument, rounded to nearest even in that dtype
 partner        distance, span, period      its argument at the column that `Pairing` pairs with ``n``
@@ -46,7 +47,7 @@ from typing import Any, Literal, NamedTuple
 
 from coda_inductor.tree import record
 
-Role = Literal["a", "b", "tile", "row", "column", "partials", "segments", "blocks"]
+Role = Literal["a", "b", "tile", "row", "column", "lookup", "partials", "segments", "blocks"]
 Axis = Literal["rows", "depth"]
 Sink = Literal["store", "row_sum", "column_sum", "row_logsumexp", "row_peak", "column_peak"]
 
@@ -60,7 +61,8 @@ LOADS = ("tile", "row", "column")
 FP8 = "float8_e4m3fn"
 ITEMSIZE = {"bool": 1, FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 BLOCK = 128
-_SHAPES = {"b": "N, {}", "row": "M", "column": "{}", "partials": "{}, M", "segments": "...", "blocks": "..."}
+_SHAPES = {"b": "N, {}", "row": "M", "column": "{}", "lookup": "S, {}", "partials": "{}, M"}
+_SHAPES |= dict.fromkeys(("segments", "blocks"), "...")
 
 
 @record
@@ -94,8 +96,8 @@ class Operand(NamedTuple):
     """An input. A, tiles: ``[M, width]``. B: ``[N, width]``. A row vector: ``[M]``. A column vector: ``[width]``.
 
     The last axis has stride 1, unless the operand is `transposed` (A and B only), when the first one has. The other
-    stride is free. Partials are a row vector that is yet to be summed: ``[width, M]``, contiguous. A width of zero
-    is known only at run time.
+    stride is free. Partials are a row vector that is yet to be summed: ``[width, M]``, contiguous. A lookup is
+    contiguous too, and has any number of rows. A width of zero is known only at run time.
     """
 
     role: Role

@@ -153,6 +153,8 @@ class _Reader:
                 return (vector.sum(0) if self.program.operands[op.attrs[0]].role == "partials" else vector)[:, None]
             case "column":
                 return self._load(op.attrs[0])[None, :]
+            case "lookup":
+                return self._load(op.attrs[0])[args[0][:, 0].long()]
             case "index":
                 return torch.arange(self.part.width, device=self.device).to(self.dtype)[None, :]
             case "round":

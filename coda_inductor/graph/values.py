@@ -52,6 +52,16 @@ def has_features(node: Node) -> bool:
     return bool(shape(node) and number_hint(shape(node)[-1]))
 
 
+def is_per_sample(vector: Node, x: Node) -> bool:
+    """Whether `vector` has the features of `x`, follows some of its first axes, and is broadcast along the others."""
+    if not (0 < len(shape(vector)) <= len(shape(x)) and dtype(vector).is_floating_point and same_width(vector, x)):
+        return False
+    own, rows = (1,) * (len(shape(x)) - len(shape(vector))) + shape(vector)[:-1], shape(x)[:-1]
+    followed = next((i for i, sizes in enumerate(zip(own, rows, strict=True)) if not equal(*sizes)), len(rows))
+    broadcast = followed < len(rows) and all(equal(size, 1) for size in own[followed:])
+    return broadcast and all(statically_known_true(size > 0) for size in rows)
+
+
 def covers(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether `wide` holds every value of `narrow`. Neither of bf16 and fp16 covers the other."""
     wide = wide.to_real() if wide.is_complex else wide

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.build import build
-from coda_inductor.epilogue.language import Result, column, gemm, row, store
+from coda_inductor.epilogue.language import Result, column, column_sum, gemm, row, store
 from coda_inductor.epilogue.program import BLOCK, Program
 from coda_inductor.lowering import search
 from coda_inductor.lowering.choice import Target, choose, family
@@ -56,7 +57,14 @@ def run(
     if no kernel of `target` should run it.
     """
     program, operands = build(*parts, blocks=blocks, segments=segments)
-    flat = iter(_results(program, operands, _planned(program, operands, target)))
+    samples = [result.samples for part in parts for result in part]
+    rows, counts = operands[program.row_operand].shape[0], [count for count in samples if count is not None]
+    # No tile of a launch that skips spans two blocks, so a sample of whole blocks has partial sums of its own.
+    whole = all(statically_known_true(rows // count % BLOCK == 0) for count in counts)
+    if counts and whole and blocks is not None and target.has_kernels:
+        banded = ([x if x.samples is None else column_sum(x.value) for x in part] for part in parts)
+        program, operands = build(*banded, blocks=blocks, segments=segments)
+    flat = iter(_results(program, operands, _planned(program, operands, target), samples))
     return [[next(flat) for _ in part] for part in parts]
 
 
@@ -124,9 +132,21 @@ def _planned(program: Program, operands: Sequence[Tensor], target: Target) -> Pl
     return plan
 
 
-def _results(program: Program, operands: Sequence[Tensor], plan: Plan | None) -> list[Tensor]:
+def _results(
+    program: Program, operands: Sequence[Tensor], plan: Plan | None, samples: Sequence[Any] = ()
+) -> list[Tensor]:
+    """`samples` has, for each output, into how many runs its rows are summed, or None."""
+    summed = {i: count for i, count in enumerate(samples) if count is not None}
     if plan is not None:
-        return finish(program, torch.ops.coda.launch(operands, program.dumps(), plan.dumps()))
-    return (
-        torch.ops.coda.evaluate(operands, program.dumps()) if program.skips else reference.evaluate(program, operands)
-    )
+        if any(program.outputs[i].by_columns for i in summed):  # Another family's partial sums would lie elsewhere.
+            plan = plan._replace(replaceable=False)
+        buffers = torch.ops.coda.launch(operands, program.dumps(), plan.dumps())
+        results = finish(program, buffers)
+    elif program.skips:
+        results = buffers = torch.ops.coda.evaluate(operands, program.dumps())
+    else:
+        results = buffers = reference.evaluate(program, operands)
+    for i, count in summed.items():
+        addends = buffers[i].view(count, buffers[i].shape[0] // count, buffers[i].shape[1])
+        results[i] = addends.sum(1, dtype=getattr(torch, program.precision))
+    return results

@@ -8,7 +8,7 @@ from torch.fx import Node
 from coda_inductor import tree
 from coda_inductor.graph.nodes import example, traced
 from coda_inductor.graph.values import shape
-from coda_inductor.operands import Adapter, Routing
+from coda_inductor.operands import Adapter, Norm, Routing
 from coda_inductor.padding.axes import Axes, leading, same_count
 from coda_inductor.reparam.algebra.branches import Extra
 from coda_inductor.reparam.algebra.join import Join
@@ -44,8 +44,11 @@ def routes_by_token(region: Any) -> bool:
 
 
 def scales_by_token(region: Any) -> bool:
-    """Whether each of its row vectors has an element for every token. A drop-path has one for each sequence."""
-    vectors = (extra.tensor for extra in tree.find(region, Extra) if extra.role == "row")
+    """Whether no operand has one value for each sequence, as a drop-path and adaLN do."""
+    extras = tree.find(region, Extra)
+    if any(extra.role == "lookup" for extra in extras) or any(norm.modulation for norm in tree.find(region, Norm)):
+        return False
+    vectors = (extra.tensor for extra in extras if extra.role == "row")
     return all(same_count(shape(vector), shape(region.input.x)[:-1]) for vector in vectors)
 
 
@@ -53,7 +56,7 @@ def with_rows(region: Any, function: Callable[[Node], Any]) -> Any:
     """`region` with `function` applied to each operand that has rows."""
 
     def mapped(record: Any, names: tuple[str, ...]) -> Any:
-        own = () if isinstance(record, Extra) and record.role == "column" else names
+        own = () if isinstance(record, Extra) and record.role in ("column", "lookup") else names
         return record._replace(**{name: tree.replace(getattr(record, name), Node, function) for name in own})
 
     for kind, names in _BY_ROW.items():

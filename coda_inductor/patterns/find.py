@@ -14,6 +14,7 @@ from coda_inductor.patterns.branches import Branches
 from coda_inductor.patterns.census import Census
 from coda_inductor.patterns.experts.match import find_experts
 from coda_inductor.patterns.layers.linears import find_layers, rows_of
+from coda_inductor.patterns.layers.modulation import with_modulation
 from coda_inductor.patterns.layers.norms import find_norms
 from coda_inductor.patterns.ledger import Ledger
 from coda_inductor.patterns.maps import with_tail
@@ -70,7 +71,7 @@ class _Search:
             if not self.ledger.wants(norm.kind):
                 continue
             try:
-                readers, read = readers_of(survey, norm, self.layers)
+                readers, read = readers_of(survey, with_modulation(survey, norm), self.layers)
                 keys = list(dict.fromkeys(group_of[layer] for layer in readers))
                 reading = [branch for key in keys for branch in branches[key]]
                 projections.append(join(survey, reading, read))

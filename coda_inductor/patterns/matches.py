@@ -193,7 +193,7 @@ class Residual:
     scale: Number = 1.0
     norm: NormLayer | None = None
     vectors: tuple[tuple[Role, Node], ...] = ()
-    """Each is broadcast: a ``column`` along the rows, and a ``row`` along the columns. The rest has one shape."""
+    """Each is broadcast: a ``column`` along the rows, a ``lookup`` along a sample's, a ``row`` along the columns."""
     dropout: Dropout | None = None
     next_norm: NormLayer | None = None
     """The norm of a `Projection` that reads `output`, if its gain can be read here and nothing comes between."""

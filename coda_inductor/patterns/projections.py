@@ -41,6 +41,8 @@ def join(survey: Survey, branches: Sequence[Branch], norm: NormLayer | None = No
         raise Refusal(codes.NORM_SHARED, "it feeds a head with a loss, and another linear layer")
     if norm and any(isinstance(branch, Loss) and branch.layer.linear.adapters for branch in branches):
         raise Refusal(codes.NORM_SHARED, "it feeds a head with a loss, and that head's adapter")
+    if norm and norm.operands.modulation and any(isinstance(branch, Loss) for branch in branches):
+        raise Refusal(codes.NORM_FORM, "it is scaled or shifted for each sample, and feeds a head with a loss")
     projection = Projection(norm, tuple(branches))
     results, cover, dtype = [node for branch in branches for node in outputs(branch)], projection.cover, dtypes.pop()
     check(survey, cover, results, dtype)

@@ -55,7 +55,7 @@ def with_next_norm(survey: Survey, residual: Residual, norms: Mapping[Node, Norm
     norm = norms.get(residual.output)
     if norm is None or survey.mode[norm.output] != survey.mode[residual.output]:
         return residual
-    if not survey.is_final(residual.output):
+    if norm.operands.modulation or not survey.is_final(residual.output):
         return residual
     for operand in (norm.operands.gain, norm.operands.eps):
         if isinstance(operand, Node):

@@ -25,6 +25,7 @@ from coda_inductor.epilogue.language import (
     group_sum,
     lift,
     partner,
+    per_sample,
     row,
     row_logsumexp,
     row_sum,
@@ -105,6 +106,18 @@ def residual(d, n, k, stream=None):
     """`stream` is the residual's dtype, which is fp32 under autocast."""
     h = ((d.gemm(n, k) + d.column(n)).round(d.dtype) + d.tile(n, stream)).round(stream or d.dtype)
     return [[store(h, stream or d.dtype), store(h * d.column(n, stream), d.dtype), row_sum(h * h)]]
+
+
+def dropout(d, n, k):
+    kept = d.matrix(d.rows, n, 8, 1) > -0.5
+    h = _source(d, n, k) * tile(kept) * 1.25 + d.tile(n)
+    return [[store(h, d.dtype), row_sum(h)]]
+
+
+def modulated(d, n, k, samples):
+    """A vector for each sample, as adaLN has."""
+    gate, shift = (per_sample(d.matrix(samples, n, 64, 1, FP32).contiguous()) for _ in range(2))
+    return [[store(_source(d, n, k) * gate + shift, d.dtype), row_sum(gate)]]
 
 
 def _rotation(d, pairing, dtype=None):
@@ -304,6 +317,8 @@ ALIGNED = [
     Case("residual-square", lambda d: residual(d, 128, 128), 128),
     Case("residual-ragged", lambda d: residual(d, 328, 136), 141, layout="strided"),
     Case("residual-fp32-stream", lambda d: residual(d, 264, 72, FP32), 77, FP16),
+    Case("dropout", lambda d: dropout(d, 328, 72), 141),
+    Case("modulated", lambda d: modulated(d, 328, 72, 3), 141),
     Case("rope-64", lambda d: rope(d, _half(64), 72, (5, 1)), 133),
     Case("rope-128-square", lambda d: rope(d, _half(128), 128, (1, 1), tables=FP32), 128, FP16),
     Case("rope-256", lambda d: rope(d, _half(256), 64, (2, 1)), 37),
@@ -353,6 +368,8 @@ UNRULY = [
 PASSES = [
     Case("norm-pass-square", lambda d: norm_pass(d, 64), 64),
     Case("norm-pass-odd", lambda d: norm_pass(d, 1101), 7, FP32),
+    Case("dropout-pass", lambda d: dropout(d, 203, 0), 21),
+    Case("modulated-pass", lambda d: modulated(d, 203, 0, 7), 21),
     Case("norm-backward-pass", lambda d: norm_backward_pass(d, 200), 139),
     Case("rope-backward-64", lambda d: rope_backward(d, _half(64), (5, 1)), 37, layout="strided"),
     Case("rope-backward-80", lambda d: rope_backward(d, _half(80), (4, 2)), 21, FP16),

@@ -10,10 +10,12 @@ pytest.importorskip("cutlass")
 cute = family("cute")
 
 BY_NAME = {case.name: case for case in cases.CASES}
-MISALIGNED = [BY_NAME["residual-misaligned"], BY_NAME["rope-misaligned"]]
+MISALIGNED = [case for case in cases.UNRULY if "misaligned" in case.name or "odd" in case.name]
 MANY_TILES = [
     cases.Case("residual", lambda d: cases.residual(d, 1480, 328), 9001),
     cases.Case("rope", lambda d: cases.rope(d, cases.Pairing(32, 64, 64), 200, (13, 3)), 9001),
+    cases.Case("odd-head", lambda d: cases.head(d, 1477, 72), 9001),
+    cases.Case("dropout", lambda d: cases.dropout(d, 1480, 72), 9001),
     cases.Case("gated", lambda d: cases.gated(d, 840, 72), 9001),
     cases.Case("norm-backward", lambda d: cases.norm_backward(d, 1480, (264, 72)), 9001),
 ]
@@ -48,8 +50,6 @@ def test_every_schedule_is_right_and_repeats_bit_for_bit(case, tiling):
 @pytest.mark.parametrize(
     ("name", "code"),
     [
-        ("plain-odd", "kernel-alignment"),
-        ("head-odd", "kernel-alignment"),
         ("plain-fp32", "kernel-dtype"),
         ("three-accumulators", "kernel-program"),
         ("norm-pass-square", "kernel-program"),

@@ -32,6 +32,8 @@ ACTIVATIONS = [
     "torch.log1p({0}.abs())",
     *(f"F.{name}({{0}})" for name in ("mish", "selu", "hardswish", "logsigmoid", "softsign", "tanhshrink", "relu6")),
 ]
+MODULATIONS = ["{0} * (1 + {1})", "{0} + {1}", "{1} * {0}"]
+FACTORS = [[], [], [("weight", 8)], [("weight", 8), ("table", "rows", 1, 1)], [("weight",)], [("weight", "rows", 1, 8)]]
 SUMS = ["{0} + {1}", "{1} + {0}", "{0} - {1}", "{0} + {1} * {2}", "torch.add({0}, {1}, alpha=0.5)", "{1} / 4 + {0}"]
 ROTATIONS = [  # each with the width of its tables
     (8, "{0} * {1} + torch.cat((-{0}[..., 4:], {0}[..., :4]), -1) * {2}"),
@@ -151,6 +153,8 @@ class _Writer(ast.NodeTransformer):
         """Separate layers or the pieces of one, behind a norm. A head's adapter would leave that to Inductor."""
         form, adapted = self.pick(["separate", "separate", "chunk", "slices"]), self.pick([False, False, True])
         x = h if head and adapted else self.normed(h)
+        for step in self.pick([[], [], [], MODULATIONS[:2], MODULATIONS[1:]]) if x != h and not head else ():
+            x = self.let(step.format(x, self.tensor("weight", *self.pick([("rows", 1, 8), (1, 1, 8)]))))
         if x != h and self.pick([False, False, False, True]):  # The norm has another reader.
             self.block.results.append(self.let(self.pick([x, f"{x}.cumsum(-1)"])))
         if count == 1 or form == "separate":
@@ -166,7 +170,7 @@ class _Writer(ast.NodeTransformer):
         y = self.linear(x, 8, depth, adapter=self.pick([False, False, False, True]))
         y = self.normed(y) if self.pick([False, False, True]) else y
         y = self.let(self.pick([y, y, f"F.dropout({y}, 0.25)"]))
-        for vector in self.pick([[], [], [("weight", 8)], [("weight", 8), ("table", "rows", 1, 1)], [("weight",)]]):
+        for vector in self.pick(FACTORS):
             y = self.let(f"{y} * {self.tensor(*vector)}")
         return self.let(self.pick(SUMS).format(h, y, self.number(0.3)))
 

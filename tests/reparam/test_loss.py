@@ -10,7 +10,7 @@ from support import Traced, assert_same, check, dumping, error_ratios, fused_in,
 
 from coda_inductor.reparam.algebra.chunks import chunks
 
-VOCABULARY = 1000
+VOCABULARY = 1003
 FUSED = {"rmsnorm": 1, "loss": 1}
 FORMULAS = {
     "plain": lambda z: z,
@@ -42,8 +42,9 @@ def inputs():
 
 @pytest.mark.parametrize(("size", "count"), [(96, 1), (8192, 1), (32001, 4), (50257, 7), (128256, 8), (262144, 8)])
 def test_chunks_are_whole_tiles_of_one_size(size, count):
-    spans = chunks(size)
-    assert (len(spans), spans[0].start, spans[-1].stop) == (count, 0, size)
+    spans, whole = chunks(size), size - size % 8
+    assert whole == size or spans.pop(0) == slice(whole, size)
+    assert (len(spans), spans[0].start, spans[-1].stop) == (count, 0, whole)
     assert all(a.stop == b.start and a.stop % 256 == 0 for a, b in itertools.pairwise(spans))
     assert len({span.stop - span.start for span in spans[:-1]}) <= 1
 

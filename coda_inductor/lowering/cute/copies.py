@@ -37,6 +37,18 @@ class Box(NamedTuple):
         plain = row * self.row_bytes + byte
         return plain ^ ((plain >> 3) & (self.row_bytes - 16))
 
+    def store_by_elements(self, source: Any, matrix: Any, corner: Any, shape: Any, lane: Any) -> None:
+        """For a whole warp, into a contiguous matrix whose rows are not aligned. Neighbouring lanes share a sector."""
+        size, across = ITEMSIZE[self.dtype], min(self.columns, 32)
+        down, right = dsl.divide(lane, across)
+        row, column = corner[0] + down, corner[1] + right
+        first, stride = matrix + (Int64(row) * Int64(shape[1]) + Int64(column)) * size, Int64(shape[1]) * size
+        places = [(r, c) for r in range(0, self.rows, 32 // across) for c in range(0, self.columns, across)]
+        values = [dsl.load_bits(source + self.offset(down + r, (right + c) * size), size) for r, c in places]
+        for (r, c), value in zip(places, values, strict=True):
+            inside = (shape[0] - row > r) & (shape[1] - column > c)
+            dsl.store_global(inside, first + stride * r + c * size, value, size)
+
     def describe(self, address: Any, rows: Any, columns: Any, stride: Any, stack: Any = None) -> tuple[Any, Any]:
         """On the host: the descriptor of a matrix, and its coordinates. A `stack` is a count and a stride."""
         pointer = cute.make_ptr(dsl.DTYPES[self.dtype], address, cutlass.AddressSpace.gmem, assumed_align=16)

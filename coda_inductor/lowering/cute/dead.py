@@ -11,7 +11,7 @@ from coda_inductor.epilogue.program import BLOCK, ITEMSIZE
 from coda_inductor.lowering.cute import dsl
 from coda_inductor.lowering.cute.context import Context
 from coda_inductor.lowering.cute.primitives import log2
-from coda_inductor.lowering.cute.tiling import WARPS
+from coda_inductor.lowering.cute.tiling import WARPS, is_ragged
 
 _IDLE = WARPS - 1
 
@@ -23,7 +23,7 @@ def fill(context: Context) -> None:
         for output, address in zip(part.outputs, addresses, strict=False):
             if output.scratch:
                 continue
-            length = width * ITEMSIZE[output.dtype]
+            length, size = width * ITEMSIZE[output.dtype], ITEMSIZE[output.dtype] if is_ragged(part) else 16
             if not output.by_rows:
                 height = BLOCK if output.sink == "store" else WARPS * placement.workers
                 with _lines(context, height) as (block, line):
@@ -31,9 +31,9 @@ def fill(context: Context) -> None:
                     start = address + Int64(row) * Int64(length)
                     with (
                         dsl.when(output.sink != "store" or row < rows),
-                        dsl.loop(context.lane * 16, length, 512) as byte,
+                        dsl.loop(context.lane * size, length, 32 * size) as byte,
                     ):
-                        dsl.store_zeros(start + Int64(byte))
+                        dsl.store_zeros(start + Int64(byte), size)
                 continue
             with _lines(context, dsl.ceil_div(width, placement.columns)) as (block, line):
                 value = Float32(0.0)

@@ -96,13 +96,17 @@ def load_pair(address: Any, dtype: str) -> list[Any]:
     if dtype == "float32":
         return ptx("ld.shared.v2.f32 {$0, $1}, [$2];", [Float32] * 2, address, memory=True)
     if dtype == "bool":  # Multiplying a byte by the bits of 1.0 is faster than converting it.
-        (pair,) = ptx("ld.shared.u16 $0, [$1];", [Int32], address, memory=True)
+        pair = load_bits(address, 2)
         return [ptx("mov.b32 $0, $1;", [Float32], byte * 0x3F800000)[0] for byte in (pair & 1, pair >> 8)]
-    return unpack(ptx("ld.shared.b32 $0, [$1];", [Int32], address, memory=True)[0], dtype)
+    return unpack(load_bits(address, 4), dtype)
 
 
 def load_float(address: Any) -> Any:
     return ptx("ld.shared.f32 $0, [$1];", [Float32], address, memory=True)[0]
+
+
+def load_bits(address: Any, size: int) -> Any:
+    return ptx(f"ld.shared.u{8 * size} $0, [$1];", [Int32], address, memory=True)[0]
 
 
 def store_pair(address: Any, low: Any, high: Any) -> None:
@@ -126,13 +130,17 @@ def load_global(address: Any) -> Any:
     return ptx("ld.global.s32 $0, [$1];", [Int32], address, memory=True)[0]
 
 
-def store_zeros(address: Any) -> None:
-    """16 bytes."""
-    ptx("st.global.v4.b32 [$0], {$1, $1, $1, $1};", [], address, Int32(0), memory=True)
+def load_global_pair(address: Any) -> list[Any]:
+    return ptx("ld.global.v2.f32 {$0, $1}, [$2];", [Float32] * 2, address, memory=True)
 
 
-def store_global(condition: Any, address: Any, value: Any) -> None:
-    text = "{.reg .pred p; setp.ne.s32 p, $2, 0; @p st.global.f32 [$0], $1;}"
+def store_zeros(address: Any, size: int) -> None:
+    kind = "v4.b32 [$0], {$1, $1, $1, $1}" if size == 16 else f"b{8 * size} [$0], $1"
+    ptx(f"st.global.{kind};", [], address, Int32(0), memory=True)
+
+
+def store_global(condition: Any, address: Any, value: Any, size: int = 4) -> None:
+    text = f"{{.reg .pred p; setp.ne.s32 p, $2, 0; @p st.global.b{8 * size} [$0], $1;}}"
     ptx(text, [], address, value, Int32(condition), memory=True)
 
 

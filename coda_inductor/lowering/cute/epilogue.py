@@ -6,7 +6,7 @@ The warps meet at no barrier here.
 
 from typing import Any
 
-from cutlass import Float32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from coda_inductor.epilogue.program import ITEMSIZE
 from coda_inductor.lowering.cute import dsl
@@ -15,8 +15,12 @@ from coda_inductor.lowering.cute.copies import Box
 from coda_inductor.lowering.cute.dsl import divide
 from coda_inductor.lowering.cute.reductions import Place, reduction
 from coda_inductor.lowering.cute.schedule import Tile
-from coda_inductor.lowering.cute.tiling import MMA_ROWS, WARP_ROWS, WARPS
+from coda_inductor.lowering.cute.tiling import MMA_ROWS, WARP_ROWS, WARPS, Tiling, is_ragged
 from coda_inductor.lowering.cute.values import Values, own_columns
+
+
+def store_box(tiling: Tiling, dtype: str) -> Box:
+    return Box(WARP_ROWS, tiling.step, dtype, "store", bool(tiling.streaming))
 
 
 class Epilogue:
@@ -44,6 +48,7 @@ class Epilogue:
             tile_index=index,
             band=tile.m * (WARPS * self.placement.workers) + self._warp,
             band_exists=tile.m * self.placement.rows < arguments.rows,
+            ragged=is_ragged(self.part),
         )
 
     def fetch_vectors(self) -> None:
@@ -63,7 +68,7 @@ class Epilogue:
                 address += Int64(self.tile.segment) * stack[1] * itemsize
             for start in range(0, length, 128 * chunk):
                 offset = context.thread * chunk + start
-                source = address + Int64(dsl.smallest(first + offset, end - chunk)) * itemsize
+                source = address + Int64(dsl.smallest(first + offset, (end - 1) & -chunk)) * itemsize
                 with dsl.when(offset < length):
                     dsl.copy_async(self._vector(attrs[0], offset), source, chunk * itemsize)
 
@@ -81,7 +86,7 @@ class Epilogue:
         values = Values(self.part, self._leaf)
         addresses = self.context.arguments.addresses
         outputs = list(enumerate(self.part.outputs, self._first_output))
-        stores = [(buffer, output.value) for buffer, output in outputs if output.sink == "store"]
+        stores = [(buffer, x.value, store_box(self.tiling, x.dtype)) for buffer, x in outputs if x.sink == "store"]
         reductions = [reduction(self.part, x, self.place, addresses[i]) for i, x in outputs if x.sink != "store"]
         for step in range(self.placement.steps):
             start, block = step // self._blocks * self.tiling.step, step % self._blocks
@@ -91,18 +96,16 @@ class Epilogue:
                 cute.arch.cp_async_bulk_wait_group(self.tiling.store_slots - 1, read=True)
                 cute.arch.sync_warp()
             for c in range(start, start + self.tiling.step, 16):
-                for index, (buffer, value) in enumerate(stores):
-                    self._write(
-                        values, value, self._store_buffer(step, index), self.context.copiers[buffer].box, block, c
-                    )
+                for index, (_, value, box) in enumerate(stores):
+                    self._write(values, value, self._store_buffer(step, index), box, block, c)
                 for each, value in reductions:
                     for r in (2 * block, 2 * block + 1):
                         each.add(r, {column: values.at(value, r, column) for column in own_columns(c, c + 16)})
             if stores or self._loads:
                 cute.arch.fence_proxy("async.shared", space="cta")
                 cute.arch.sync_warp()
-            for index, (buffer, _) in enumerate(stores):
-                self._store(buffer, self._store_buffer(step, index), *self._corner(step))
+            for index, (buffer, _, box) in enumerate(stores):
+                self._store(buffer, box, self._store_buffer(step, index), *self._corner(step))
             if stores:
                 cute.arch.cp_async_bulk_commit_group()
             self._fetch(step + self.tiling.load_slots)
@@ -112,8 +115,12 @@ class Epilogue:
         for each, _ in reductions:
             each.end_tile()
 
-    def _store(self, buffer: int, source: Any, row: Any, column: Any) -> None:
+    def _store(self, buffer: int, box: Box, source: Any, row: Any, column: Any) -> None:
         """The shares of a product lie below one another."""
+        if self.place.ragged:
+            address, place = self.context.arguments.addresses[buffer], self.place
+            address += Int64(self.tile.segment) * Int64(place.rows) * Int64(place.width) * ITEMSIZE[box.dtype]
+            return box.store_by_elements(source, address, (row, column), (place.rows, place.width), place.lane)
         copier, program = self.context.copiers[buffer], self.context.program
         if program.stacks_output:
             return copier.of(self.tile.segment).store(source, row, column)
@@ -183,6 +190,11 @@ class Epilogue:
             return {(r, c): Float32(self.place.first_column + (lane & 3) * 2) + float(c)}
         if name == "row":
             return {(r, c): dsl.load_float(self._vector(attribute, self.place.row(r) - self._warpgroup_row))}
+        if name == "lookup":  # A tile's rows read few of its rows, so those stay in the L1 cache.
+            (operand, index), width = attribute, self.place.width
+            column = dsl.smallest(self.place.first_column + (lane & 3) * 2 + even, width - 2)
+            start = self.context.arguments.addresses[operand] + Int64(Int32(index)) * Int64(width) * 4
+            return {(r, even + i): x for i, x in enumerate(dsl.load_global_pair(start + Int64(column) * 4))}
         dtype = self.context.program.operands[attribute].dtype
         if name == "column":
             pairs = {(r, even): dsl.load_pair(self._vector(attribute, (lane & 3) * 2 + even), dtype)}

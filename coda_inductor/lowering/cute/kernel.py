@@ -8,9 +8,9 @@ from cutlass import Int32, Int64, cute
 from coda_inductor.lowering.cute import dead, dsl, mainloop, schedule
 from coda_inductor.lowering.cute.context import Context
 from coda_inductor.lowering.cute.copies import Box, Copier
-from coda_inductor.lowering.cute.epilogue import Epilogue
+from coda_inductor.lowering.cute.epilogue import Epilogue, store_box
 from coda_inductor.lowering.cute.schedule import Arguments, Tile
-from coda_inductor.lowering.cute.tiling import WARP_ROWS, WARPS, Placement
+from coda_inductor.lowering.cute.tiling import WARP_ROWS, WARPS, Placement, is_ragged
 
 _THREADS = 3 * 128
 # Named barriers, each the first of a pair: one for each warpgroup.
@@ -66,7 +66,7 @@ def _name(placement: Placement) -> str:
 
 def _matrices(placement: Placement, arguments: Arguments) -> dict[int, tuple[Box, Any, Any]]:
     """Each buffer that bulk copies move: its box, and its rows and columns as it lies in memory."""
-    program, step, streaming = placement.program, placement.tiling.step, bool(placement.tiling.streaming)
+    program, step = placement.program, placement.tiling.step
     found = {}
 
     def multiplied(index: int, extent: Any, depth: Any) -> None:
@@ -85,8 +85,8 @@ def _matrices(placement: Placement, arguments: Arguments) -> dict[int, tuple[Box
             box = Box(WARP_ROWS, step, operand.dtype, "load")
             found[index] = (box, arguments.rows, width if index in program.whole_tiles(part) else operand.width)
         for output in part.outputs:
-            if output.sink == "store":
-                box = Box(WARP_ROWS, step, output.dtype, "store", streaming)
+            if output.sink == "store" and not is_ragged(part):
+                box = store_box(placement.tiling, output.dtype)
                 found[buffer] = (box, arguments.rows * (1 if program.segmented else arguments.shares), width)
             buffer += 1
     return found

@@ -3,6 +3,7 @@
 from coda_inductor.epilogue.program import FP8, Part, Program
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import codes
+from coda_inductor.lowering.cute.tiling import is_ragged
 
 
 def check(program: Program) -> None:
@@ -14,6 +15,7 @@ def check(program: Program) -> None:
         "b": ("bfloat16", "float16", FP8),
         "tile": ("bfloat16", "float16", "float32", "bool"),
         "row": ("float32",),
+        "lookup": ("float32",),
     }
     allowed |= dict.fromkeys(("segments", "blocks"), ("int32",))
     stored = ("bfloat16", "float16", "float32")
@@ -24,13 +26,11 @@ def check(program: Program) -> None:
             raise Refusal(codes.DTYPE, f"an operand ({operand.role}) is {operand.dtype}")
         if operand.dtype == FP8 and operand.transposed:
             raise Refusal(codes.PROGRAM, "the tensor cores read FP8 only along K")
-        if operand.role != "row" and operand.width % 8:
-            raise Refusal(codes.ALIGNMENT, f"an operand ({operand.role}) is {operand.width} wide")
     for role in ("a", "b"):
         if len({operand.transposed for operand in program.operands if operand.role == role}) > 1:
             raise Refusal(codes.PROGRAM, f"only some of the {role.upper()} operands are transposed")
     for part in program.parts:
-        if part.width % 8:
+        if is_ragged(part) and (program.segmented or any(op.name == "lookup" for op in part.ops)):
             raise Refusal(codes.ALIGNMENT, f"the output is {part.width} wide")
         for output in part.outputs:
             if output.dtype not in stored:

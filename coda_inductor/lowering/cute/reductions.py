@@ -27,13 +27,15 @@ class Place(NamedTuple):
     tile_index: Any
     band: Any
     band_exists: Any
+    ragged: bool
 
     def row(self, r: int) -> Any:
         return self.first_row + (r // 2 * 64 + r % 2 * 8)
 
     def has_column(self, c: int) -> Any:
-        """Widths are multiples of 8, so the whole warp agrees."""
-        return self.width - self.first_column > c - c % 8
+        """Unless it is `ragged`, the whole warp agrees, for 8 columns at a time."""
+        left = self.width - self.first_column
+        return left - (self.lane & 3) * 2 > c if self.ragged else left > c - c % 8
 
 
 class Fold(NamedTuple):
@@ -75,9 +77,9 @@ class RowReduction(Reduction):
 
 class RowFold(RowReduction):
     def add(self, r: int, values: dict[int, Any]) -> None:
-        total = self.state.get(r, Float32(0.0))
-        for c in list(values)[::2]:
-            more = reduce(self.fold.combine, (total, values[c], values[c + 1]))
+        total, run = self.state.get(r, Float32(0.0)), 1 if self.place.ragged else 2
+        for c in list(values)[::run]:
+            more = reduce(self.fold.combine, (values[c + i] for i in range(run)), total)
             total = dsl.select(self.place.has_column(c), more, total)
         self.state[r] = total
 

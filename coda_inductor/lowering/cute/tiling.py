@@ -21,6 +21,11 @@ WARPS = 4
 _MIN_STAGES, _MAX_STAGES = 3, 8
 
 
+def is_ragged(part: Part) -> bool:
+    """Whether its rows may start anywhere in memory, so that no bulk copy can store them."""
+    return part.width % 8 != 0
+
+
 class Tiling(NamedTuple):
     rows: int
     width: int

@@ -39,7 +39,7 @@ class Values:
         self._by_column: list[bool] = []
         for name, args, _ in part.ops:
             self._by_row.append(name in ("accumulator", "tile", "row") or any(self._by_row[i] for i in args))
-            along = name in ("accumulator", "tile", "column", "index")
+            along = name in ("accumulator", "tile", "column", "lookup", "index")
             self._by_column.append(along or any(self._by_column[i] for i in args))
 
     def at(self, op: int, r: int, c: int) -> Any:
@@ -69,6 +69,8 @@ class Values:
                 even = c - c % 2
                 low, high = dsl.unpack(self.packed(args[0], r, even, attrs[0]), attrs[0])
                 return {(r, even): low, (r, even + 1): high}
+            case "lookup":
+                return self._load(name, (attrs[0], self.at(args[0], r, c)), r, c)
             case "partner":
                 return {(r, c): self.at(args[0], r, Pairing(*attrs).partner(c))}
             case "group_sum":

@@ -27,7 +27,7 @@ _MAPS = {
     "eq": "{} == {}",
     "where": "tl.where({}, {}, {})",
 }
-_PER_ELEMENT = ("accumulator", "tile", "column", "index", "partner", "group_sum")
+_PER_ELEMENT = ("accumulator", "tile", "column", "lookup", "index", "partner", "group_sum")
 
 
 class Epilogue:
@@ -136,6 +136,9 @@ class Epilogue:
                 loaded = f"widen({f'loaded{position}' if self.tiling.eager_loads else self._load(op)})"
                 summed = f"tl.sum({loaded}, 0)" if self.operands[op.attrs[0]].role == "partials" else loaded
                 return summed + "[:, None]" * (op.name == "row")
+            case "lookup":
+                start = f"{self.operands[op.attrs[0]].name} + {args[0]}.to(tl.int64) * {self.part.width}"
+                return f"widen(tl.load({start} + n, {self.inside}))"
             case "index":
                 return "n.to(tl.float32)"
             case "round":

@@ -9,7 +9,7 @@ from torch.fx import Node
 from coda_inductor.epilogue.program import Role
 from coda_inductor.graph.nodes import example
 from coda_inductor.graph.survey import Survey
-from coda_inductor.graph.values import dtype, equal, is_number, number, same_shape, scalar, shape
+from coda_inductor.graph.values import dtype, equal, is_number, is_per_sample, number, same_shape, scalar, shape
 from coda_inductor.operands import Dropout, Number
 
 
@@ -69,9 +69,9 @@ def drawn(survey: Survey, node: Node) -> Dropout | None:
 
 
 def _vector(survey: Survey, value: Node, node: Node) -> tuple[Role, Node] | None:
-    """What `node` multiplies `value` by, if that varies only along the columns, or only along the rows.
+    """What `node` multiplies `value` by, if that varies along the columns, also by sample, or only along the rows.
 
-    The first is a LayerScale, and the second a drop-path or a mask. A learned one of those is left to its router.
+    Those are a LayerScale, adaLN's gate, and a drop-path or a mask. A learned one of the last is left to its router.
     """
     others = [operand for operand in survey.operands(node) if operand is not value]
     if survey[node].name != "mul" or len(others) != 1 or not same_shape(shape(node), shape(value)):
@@ -81,6 +81,8 @@ def _vector(survey: Survey, value: Node, node: Node) -> tuple[Role, Node] | None
         return None
     if all(equal(size, 1) for size in shape(vector)[:-1]):
         return "column", vector
+    if is_per_sample(vector, value):
+        return "lookup", vector
     return ("row", vector) if equal(shape(vector)[-1], 1) and not example(vector).requires_grad else None
 
 

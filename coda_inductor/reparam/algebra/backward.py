@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from coda_inductor.epilogue.language import Expr, call, column, column_sum, row_sum, store, tile
+from coda_inductor.epilogue.language import Expr, call, column_sum, row_sum, store, tile
 from coda_inductor.operands import Linear, total
-from coda_inductor.reparam.algebra import linears
+from coda_inductor.reparam.algebra import linears, vectors
 from coda_inductor.reparam.algebra import norm as norms
 from coda_inductor.reparam.algebra.linears import Linears
 from coda_inductor.reparam.algebra.norm import Input
@@ -79,11 +79,11 @@ class Backward:
             if norm is not None and self.sums_early:
                 assert product is not None
                 offset = linears.offset(linear, norm)
-                product = product if offset is None else product - dz * column(offset)
+                product = product if offset is None else product - dz * vectors.load(offset)
                 if linear.bias is not None and not mixed:  # A bias of -inf bans a column, and inf * 0 is NaN.
                     product = call("where", call("eq", dz, 0.0), 0.0, product)
                 s.append(product)
-                t += [dz * column(linears.image(linear, norm.gain))] if norm.centred else []
+                t += [dz * vectors.load(linears.image(linear, norm.gain))] if norm.centred else []
         return results | {name: row_sum(total(values)) for name, values in (("s", s), ("t", t)) if values}
 
     def finish(self, d_normed: Tensor | None = None) -> None:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from coda_inductor import tree
 from coda_inductor.epilogue.derivative import gradients as derive
-from coda_inductor.epilogue.language import Expr, Result, apply, column, column_sum, row, row_sum, store, tile
+from coda_inductor.epilogue.language import Expr, Result, apply, row, row_sum, store, tile
 from coda_inductor.epilogue.program import Formula, Role
 from coda_inductor.operands import Held, Linear, Norm, precise
-from coda_inductor.reparam.algebra import result_norm
+from coda_inductor.reparam.algebra import result_norm, vectors
 from coda_inductor.reparam.algebra.backward import Backward, Slope
 from coda_inductor.reparam.algebra.linears import Linears, prepared
 from coda_inductor.reparam.algebra.norm import Input
@@ -38,17 +38,19 @@ class Extra(NamedTuple):
         """`width` is that of the layers' results."""
         if self.role == "tile":
             return Extra(self.role, self.tensor.reshape(-1, width))
+        if self.role == "lookup":
+            return Extra(self.role, vectors.by_sample(self.tensor))
         vector = precise(self.tensor).flatten()
         return Extra(self.role, vector.repeat(width // vector.numel()) if self.role == "column" else vector)
 
     def load(self) -> Expr:
-        return {"column": column, "row": row, "tile": tile}[self.role](self.tensor)
+        return {"row": row, "tile": tile}.get(self.role, vectors.load)(self.tensor)
 
-    def gradient(self, share: Expr) -> Result:
-        """`share` is the gradient of the load, element by element."""
+    def gradient(self, share: Expr, dtype: torch.dtype) -> Result:
+        """`share` is the gradient of the load, element by element, which eager would have in `dtype`."""
         if self.role == "tile":
             return store(share, self.tensor.dtype)
-        return column_sum(share) if self.role == "column" else row_sum(share)
+        return row_sum(share) if self.role == "row" else vectors.gradient(self.tensor, share, dtype)
 
 
 class Step(Protocol):
@@ -169,7 +171,7 @@ class Map(NamedTuple):
     def slopes(self, dy: Tensor, y: Tensor | None, zs: Sequence[Tensor]) -> tuple[list[Slope], Shares]:
         loads = [extra.load() for extra in self.extras]
         shares = zip(self.extras, derive(apply(self.formula, [*map(tile, zs), *loads]), tile(dy), loads), strict=True)
-        return self.derived(tile(dy), zs)[0], [(extra.tensor, extra.gradient(share)) for extra, share in shares]
+        return self.derived(tile(dy), zs)[0], [(one.tensor, one.gradient(share, dy.dtype)) for one, share in shares]
 
     def derived(self, dy: Expr, saved: Sequence[Tensor]) -> tuple[list[Slope], Expr]:
         """The slopes, and the map's result again."""

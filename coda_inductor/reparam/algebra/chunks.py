@@ -21,17 +21,25 @@ MULTIPLE = 256
 NARROWEST = 8192
 """Below this, reading and writing the fp32 sum between chunks no longer hides behind the chunk's GEMM."""
 MOST = 8
+_ALIGNED = 8
 _WAVES = 33 * MULTIPLE
 """The tiles of such a slice of the weight's gradient keep all 132 multiprocessors of an H100 busy to the end."""
 
 
 def chunks(size: int, fewest: int = 1) -> list[slice]:
-    """Equal slices that cover `size`, and a last one that may be shorter."""
+    """Equal slices that cover `size`, and a last one that may be shorter.
+
+    A kernel would copy a slice whose rows are not aligned, so the few columns that spoil that come first, alone.
+    """
+    odd = size % _ALIGNED if size > NARROWEST else 0
+    size -= odd
     count = min(MOST, max(fewest, -(-size // NARROWEST)))
     step = -(-size // (count * MULTIPLE)) * MULTIPLE
     if -step % _WAVES <= step // 16:
         step += -step % _WAVES
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+    return [slice(size, size + odd)] * (odd > 0) + [
+        slice(start, min(start + step, size)) for start in range(0, size, step)
+    ]
 
 
 class Chunked:
@@ -42,7 +50,7 @@ class Chunked:
         trained = linears.trained(linear, backward.gradients)
         self._x = norms.normalised(backward.input, linear.dtype) if trained else None
         self._d_weight = linear.weight.new_empty(linear.weight.shape) if trained and len(self.spans) > 1 else None
-        self._pieces: dict[int, list[Tensor]] = defaultdict(list)
+        self._pieces: dict[int, dict[int, Tensor]] = defaultdict(dict)
 
     def through(self, span: slice, slope: Callable[[Linear], tuple[Slope, Shares]]) -> list[Any]:
         """Gives the tensors that are computed from this chunk's slope. The shares of other operands add up."""
@@ -66,11 +74,11 @@ class Chunked:
                 if part is whole:
                     gradients.add(whole, gradient)
                 else:
-                    self._pieces[id(whole)].append(gradient)
+                    self._pieces[id(whole)][span.start] = gradient
         return made
 
     def finish(self) -> None:
         self.backward.gradients.add(self.linear.weight, self._d_weight)
         for whole in tree.tensors(self.linear):
             if pieces := self._pieces.get(id(whole)):
-                self.backward.gradients.add(whole, torch.cat(pieces))
+                self.backward.gradients.add(whole, torch.cat([pieces[start] for start in sorted(pieces)]))

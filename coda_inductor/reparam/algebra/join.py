@@ -103,7 +103,7 @@ class Join(NamedTuple):
         for i, vector in enumerate(self.vectors):
             if measured is not None and gradients.wants(vector):
                 y = tile(measured.z) if self.norm is None else measured.normalised(self.norm)
-                results[i] = vector.gradient(self._scaled(tile(dh) * y, linear, without=i))
+                results[i] = vector.gradient(self._scaled(tile(dh) * y, linear, without=i), dh.dtype)
         if self.norm is not None and measured is not None:
             dz = measured.backward(runner.unfused, self.norm, dz, gradients)
         (computed,) = runner.unfused.launch(results | {"dz": store(dz, linear.dtype)})

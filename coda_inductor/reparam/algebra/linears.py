@@ -13,6 +13,7 @@ from torch import Tensor
 from coda_inductor import tree
 from coda_inductor.epilogue.language import Expr, Value, column, column_sum, row, store, tile
 from coda_inductor.operands import Adapter, Linear, Norm, Number, is_constant, precise, total
+from coda_inductor.reparam.algebra import vectors
 from coda_inductor.reparam.algebra.norm import Input, NormState, normalised
 from coda_inductor.reparam.algebra.preparation import Preparation
 from coda_inductor.reparam.runtime.differentiable import Gradients
@@ -47,7 +48,7 @@ class Linears:
                 if state.drift is not None:
                     z = z - row(state.drift) * column(image(layer, norm.gain))
                 z = z * row(state.r)
-            results.append(z if (vector := offset(layer, norm)) is None else z + column(vector))
+            results.append(z if (vector := offset(layer, norm)) is None else z + vectors.load(vector))
         return results
 
     def plain(self, x: Tensor) -> Tensor:
@@ -229,7 +230,9 @@ def chunk(linear: Linear, span: slice) -> Linear:
 
 
 def image(linear: Linear, vector: Tensor | None) -> Tensor:
-    """``W @ vector``, where None stands for ones."""
+    """``W @ vector``, where None stands for ones, or that of each row of a matrix."""
+    if vector is not None and vector.dim() == 2:
+        return precise(F.linear(vector.to(linear.dtype), linear.weight))
     weight = precise(linear.weight)
     return (weight if vector is None else weight * vector).sum(1)
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from coda_inductor.epilogue.language import Expr, column, column_sum, row, row_sum, store, tile
+from coda_inductor.epilogue.language import Expr, column, row, row_sum, store, tile
 from coda_inductor.operands import Held, Norm, precise
+from coda_inductor.reparam.algebra import vectors
 from coda_inductor.reparam.runtime.differentiable import Gradients
 from coda_inductor.reparam.runtime.layout import Layout
 from coda_inductor.reparam.runtime.runner import Results
@@ -79,7 +80,9 @@ def with_state(input: Input, dtype: torch.dtype) -> Input:
     if dtype == torch.float16 or norm.centred or norm.shift is not None:
         state = NormState(None, r, mean)
         return Input(x, norm, state._replace(n=normalised(Input(x, norm, state), dtype)))
-    return Input(x, norm, NormState((h if norm.gain is None else h * norm.gain).to(dtype), r))
+    return Input(
+        x, norm, NormState((h if norm.gain is None else h * vectors.spread(norm.gain, x.shape[0])).to(dtype), r)
+    )
 
 
 def with_result(input: Input, dtype: torch.dtype, stored: Layout | None) -> tuple[Input, Tensor | None]:
@@ -105,8 +108,8 @@ def normalised(input: Input, dtype: torch.dtype) -> Tensor:
         return x
     assert state is not None
     n = (precise(x) if state.mean is None else precise(x) - state.mean[:, None]) * state.r[:, None]
-    n = n if norm.gain is None else n * norm.gain
-    return (n if norm.shift is None else n + norm.shift).to(dtype)
+    n = n if norm.gain is None else n * vectors.spread(norm.gain, x.shape[0])
+    return (n if norm.shift is None else n + vectors.spread(norm.shift, x.shape[0])).to(dtype)
 
 
 def unit(input: Input) -> Expr:
@@ -117,11 +120,11 @@ def unit(input: Input) -> Expr:
 
 
 def affine(norm: Norm, value: Expr) -> Expr:
-    return _gained(norm, value) if norm.shift is None else _gained(norm, value) + column(norm.shift)
+    return _gained(norm, value) if norm.shift is None else _gained(norm, value) + vectors.load(norm.shift)
 
 
 def _gained(norm: Norm | None, value: Expr) -> Expr:
-    return value if norm is None or norm.gain is None else value * column(norm.gain)
+    return value if norm is None or norm.gain is None else value * vectors.load(norm.gain)
 
 
 def row_sums(input: Input, dn: Expr) -> Results:
@@ -142,7 +145,7 @@ def vector_gradients(input: Input, dn: Expr, gradients: Gradients) -> Results:
     """Those of the gain and the shift, if they are wanted."""
     assert input.norm is not None
     shares = (("gain", input.norm.gain, dn * unit(input)), ("shift", input.norm.shift, dn))
-    return {name: column_sum(share) for name, vector, share in shares if gradients.wants(vector)}
+    return {name: vectors.gradient(x, share, input.x.dtype) for name, x, share in shares if gradients.wants(x)}
 
 
 def gradient_results(

@@ -10,6 +10,7 @@ from torch import Tensor
 from coda_inductor import tree
 from coda_inductor.operands import Dropout, Linear, Norm, precise
 from coda_inductor.reparam.algebra.norm import Input
+from coda_inductor.reparam.algebra.vectors import by_sample
 
 
 class Preparation:
@@ -47,6 +48,12 @@ class Preparation:
         return self._kept.get(dropout)
 
     def norm(self, norm: Norm) -> Norm:
-        if norm.gain is None or not norm.gain_offset:
-            return norm
-        return norm._replace(gain=precise(norm.gain) + norm.gain_offset, gain_offset=0.0)
+        gain = precise(norm.gain) + norm.gain_offset if norm.gain is not None and norm.gain_offset else norm.gain
+        shift = norm.shift
+        for operation, stored in norm.modulation:
+            vector = by_sample(stored)
+            if operation == "mul":
+                gain, shift = vector if gain is None else gain * vector, None if shift is None else shift * vector
+            else:
+                shift = vector if shift is None else shift + vector
+        return Norm(norm.centred, gain, shift, norm.eps)

@@ -135,8 +135,9 @@ def _join(match: matches.Residual, following: matches.Projection | None) -> Join
     if dtype == torch.float16 or (following.normed and not isinstance(following.branches[0], matches.Loss)):
         return join  # The GEMM will read the norm's result, whose pass can take the statistics too.
     # A variance from fp32 sums is exact enough beside a 16-bit GEMM, but not beside one that is in fp32 itself.
-    # Behind a norm no part of the mean is known beforehand, and Inductor's pass can take the statistics itself.
-    if norm.centred and (match.layer.dtype == torch.float32 or match.norm):
+    # Behind a norm or a gate the mean is not known beforehand, and Inductor's pass can take the statistics itself.
+    is_gated = any(vector.role == "lookup" for vector in vectors)
+    if norm.centred and (match.layer.dtype == torch.float32 or match.norm or is_gated):
         return join
     return join._replace(next=Next(norm, dtype))
 

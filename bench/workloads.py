@@ -193,8 +193,8 @@ class Workload:
         config = self.config()
         layers = 1 if layerwise else config.num_hidden_layers
         counts = {"attention" if spelled else "mask": layers, "loss": int(self.training), "rows": int(self.training)}
-        if config.model_type == "gpt2":
-            return counts | {"activation": layers, "layernorm": 2 * layers, "residual": 2 * layers}
+        if config.model_type == "gpt2":  # transformers breaks the graph before its loss.
+            return counts | {"loss": 0, "activation": layers, "layernorm": 2 * layers, "residual": 2 * layers}
         counts |= dict.fromkeys(("rope", "experts") if self.is_routed else ("gated",), layers)
         if config.model_type == "llama":
             counts |= {"rope": layers, "rmsnorm": 2 * layers + (self.training and not layerwise)}

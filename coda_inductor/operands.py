@@ -104,6 +104,8 @@ class Factor(NamedTuple):
     row_axes: tuple[int | None, ...]
     """For each of the linear layer's row axes, the table's axis that runs along it, or None where it is broadcast.
     The table's other axes, but the last, have size one."""
+    unrotated: tuple[int, int] | None = None
+    """A row axis, and how many first places along it come before the table's."""
 
 
 @record

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from coda_inductor.findings import Source
-from coda_inductor.torch_private import is_operator, is_plain_example
+from coda_inductor.torch_private import faking, is_operator, is_plain_example
 
 _FRAME = re.compile(r'^\s*File "(?P<path>.*)", line (?P<line>\d+).*\n?(?!\s*File ")(?P<text>.*)', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -89,3 +89,13 @@ def storages(nodes: Iterable[Node]) -> set[Any]:
     """The memory behind the values of `nodes`, which views share."""
     values = (example(node) for node in nodes)
     return {value.untyped_storage() for value in values if isinstance(value, torch.Tensor) and is_plain_example(value)}
+
+
+def insert_like(like: Node, target: Any, *args: Any) -> Node:
+    """A call of a function or a method before `like`, with its source line. Its operands' examples give its own."""
+    with like.graph.inserting_before(like):
+        node = like.graph.create_node("call_method" if isinstance(target, str) else "call_function", target, args)
+    first = example(node.all_input_nodes[0])
+    with faking(first[0] if isinstance(first, tuple | list) else first), torch.enable_grad():
+        node.meta.update(like.meta, example_value=run(node, example))
+    return node

@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate
 from coda_inductor import torch_private as private
 from coda_inductor.graph import indexing
 from coda_inductor.graph.effects import modes
+from coda_inductor.graph.interleaved import stack_halves
 from coda_inductor.graph.memory import Memory, fills_its_memory, is_hook
 from coda_inductor.graph.nodes import example, is_pure, run
 from coda_inductor.graph.packed import split_before_viewing
@@ -31,6 +32,7 @@ def normalise(graph: Graph, replays: Replays, overwritten: Collection[Node] = ()
     """Edits `graph`, and gives the analysis of what it has become."""
     _read_floats_first(graph)
     _allocate_without_a_model(graph)
+    stack_halves(graph)
     memory = Memory(graph, replays, overwritten)
     if _write_out_of_place(graph, memory):
         memory = Memory(graph, replays, overwritten)

@@ -1,21 +1,22 @@
 """Respells ``layer(x).view(*rows, 3, heads, size).unbind(-3)`` as a split of the features, and views of its pieces.
 
-Both give the same views of the same memory, and the patterns know the second as several layers in one weight.
+Likewise slices of the heads in ``layer(x).view(*rows, heads + 2, size)``. Both spellings give the same views of the
+same memory, and the patterns know the second as several layers in one weight.
 """
 
 import math
 import operator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Graph, Node
 
 from coda_inductor import torch_private as private
 from coda_inductor.graph.effects import modes
 from coda_inductor.graph.memory import Memory
-from coda_inductor.graph.nodes import example, run
+from coda_inductor.graph.nodes import example, insert_like, storages
 from coda_inductor.graph.spelling import indices
-from coda_inductor.graph.values import same_shape, same_width, shape
+from coda_inductor.graph.values import is_tensor, same_shape, same_width, shape
 
 _LAYERS = ("linear", "matmul", "addmm", "add", "cast")
 """What a linear layer ends with, its bias and adapters included."""
@@ -24,10 +25,10 @@ _LAYERS = ("linear", "matmul", "addmm", "add", "cast")
 class _Packed(NamedTuple):
     whole: Node
     inner: tuple[int, ...]
-    """The axes of one piece's features."""
+    """The axes of the features, but for the first, which the pieces share out."""
     order: tuple[int, ...]
     """Of a piece's axes, as the graph has permuted them."""
-    pieces: dict[Node, int]
+    pieces: dict[Node, range]
     between: list[Node]
 
 
@@ -47,7 +48,7 @@ def _packed(view: Node, memory: Memory) -> _Packed | None:
         return None
     axis = len(shape(whole)) - 1
     sizes: tuple[Any, ...] = shape(view)
-    if axis < 1 or len(sizes) < axis + 3 or not same_shape(sizes[:axis], shape(whole)[:-1]):
+    if axis < 1 or len(sizes) < axis + 2 or not same_shape(sizes[:axis], shape(whole)[:-1]):
         return None
     if memory.writers(whole) or view not in memory.aliases(whole):
         return None
@@ -59,21 +60,37 @@ def _packed(view: Node, memory: Memory) -> _Packed | None:
         between += users
     elif memory.is_shared_with_caller(whole):  # Autograd lets it write to an indexed tensor, but not to a split one.
         return None
-    pieces = {}
-    for piece in between[-1].users:
-        if calls[piece].name != "slice" or [cut.axis for cut in calls[piece]["cuts"]] != [order.index(axis)]:
-            return None
-        others = [sizes[own] for own in order if own != axis]
-        if not isinstance(sizes[axis], int) or not same_shape(shape(piece), others):
-            return None
-        if len(taken := indices(calls[piece]["cuts"][0], sizes[axis])) != 1:
-            return None
-        pieces[piece] = taken[0]
-    inner = sizes[axis + 1 :]
-    if len(pieces) < 2 or not all(isinstance(size, int) and size for size in inner):
+    inner, ranks = sizes[axis + 1 :], {len(shape(piece)) for piece in between[-1].users if is_tensor(piece)}
+    if len(ranks) != 1 or min(ranks) < axis + 2 or not all(isinstance(size, int) and size for size in sizes[axis:]):
         return None
-    order = tuple(own - (own > axis) for own in order if own != axis)
+    keeps_axis, pieces = ranks == {len(sizes)}, {}
+    for piece in between[-1].users:
+        if not (taken := _taken(piece, memory, order.index(axis), sizes[axis])):
+            return None
+        expected = [len(taken) if own == axis else sizes[own] for own in order if own != axis or keeps_axis]
+        if not same_shape(shape(piece), expected):
+            return None
+        pieces[piece] = taken
+    distinct = set(pieces.values())
+    if len(pieces) < 2 or sum(map(len, distinct)) != len(set().union(*distinct)):
+        return None
+    order = order if keeps_axis else tuple(own - (own > axis) for own in order if own != axis)
     return _Packed(whole, inner, order, pieces, between) if private.is_plain_example(example(whole)) else None
+
+
+def _taken(piece: Node, memory: Memory, axis: int, size: int) -> range | None:
+    """Which places along `axis` it takes, by a slice or by a list of one index."""
+    call = memory.calls[piece]
+    if call.name == "slice":
+        taken = indices(call["cuts"][0], size) if [cut.axis for cut in call["cuts"]] == [axis] else None
+        return taken if taken and taken.step == 1 else None
+    index = piece.args[1] if piece.target is operator.getitem else None
+    if not isinstance(index, tuple) or index[:1] != (...,) or len(index) != len(shape(piece)) - axis + 1:
+        return None
+    listed, *rest = index[1:]
+    if not isinstance(listed, list) or list(map(type, listed)) != [int] or any(x != slice(None) for x in rest):
+        return None
+    return range(listed[0] % size, listed[0] % size + 1)
 
 
 def _may_be_a_layer(node: Node, memory: Memory) -> bool:
@@ -84,19 +101,17 @@ def _may_be_a_layer(node: Node, memory: Memory) -> bool:
 
 def _respell(packed: _Packed) -> None:
     graph, view = packed.whole.graph, packed.between[0]
-
-    def insert(like: Node, target: Any, *args: Any) -> Node:
-        with graph.inserting_before(like):
-            node = graph.create_node("call_method" if isinstance(target, str) else "call_function", target, args)
-        with private.faking(example(view)), torch.set_grad_enabled(example(view).requires_grad):
-            node.meta.update(like.meta, example_value=run(node, example))
-        return node
-
-    split = insert(view, "split", packed.whole, math.prod(packed.inner), -1)
-    features = {i: insert(view, operator.getitem, split, i) for i in sorted(set(packed.pieces.values()))}
-    for piece, i in packed.pieces.items():
-        heads = insert(piece, "unflatten", features[i], -1, packed.inner)
-        is_permuted = packed.order != tuple(sorted(packed.order))
-        piece.replace_all_uses_with(insert(piece, "permute", heads, packed.order) if is_permuted else heads)
+    step, count = math.prod(packed.inner), shape(view)[len(shape(packed.whole)) - 1]
+    edges = sorted({0, count, *(edge for taken in packed.pieces.values() for edge in (taken.start, taken.stop))})
+    split = insert_like(view, "split", packed.whole, [(b - a) * step for a, b in pairwise(edges)], -1)
+    starts = sorted({taken.start for taken in packed.pieces.values()})
+    features = {start: insert_like(view, operator.getitem, split, edges.index(start)) for start in starts}
+    for piece, taken in packed.pieces.items():
+        kept = (len(taken),) * (len(shape(piece)) == len(shape(view)))
+        heads = insert_like(piece, "unflatten", features[taken.start], -1, (*kept, *packed.inner))
+        if packed.order != tuple(sorted(packed.order)):
+            heads = insert_like(piece, "permute", heads, packed.order)
+        is_view = storages([piece]) == storages([view])
+        piece.replace_all_uses_with(heads if is_view else insert_like(piece, "clone", heads))
     for node in (*packed.pieces, *reversed(packed.between)):
         graph.erase_node(node)

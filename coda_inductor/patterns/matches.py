@@ -81,7 +81,6 @@ class HeadsResult:
 
     node: Node
     axes: tuple[int, ...]
-    rotated: bool = True
     strides_matter: bool = True
     """Whether a reader could tell how it lies in memory."""
 
@@ -97,9 +96,13 @@ class Rope(_OfOneLayer):
     own: Factor
     cross: Factor
     results: tuple[HeadsResult, ...]
-    """Several, and no norm, where one weight holds q, k and v, and they take turns head by head."""
+    """Several where they take turns head by head in one weight: q, k and v, or q and its output gate."""
     source: Source
     cover: Cover
+    rotating: tuple[bool, ...] = (True,)
+    """For each of the pairing's periods in one head of all the results: whether it is normed and rotated."""
+    order: tuple[int, ...] | None = None
+    """Given if a period that is rotated first puts its columns in this order."""
     head_norm: NormLayer | None = None
     wide_norm: NormLayer | None = None
     counts: bool = True

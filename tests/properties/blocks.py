@@ -43,7 +43,7 @@ ROTATIONS = [  # each with the width of its tables
     (4, "torch.cat(({0}[..., :4] * {1} + torch.cat((-{0}[..., 2:4], {0}[..., :2]), -1) * {2}, {0}[..., 4:]), -1)"),
     (4, "torch.view_as_real(torch.view_as_complex({0}.unflatten(-1, (4, 2))) * {1}).flatten(3)"),
 ]
-FORMS = ["plain", "head norm", "wide norm", "turns", "packed"]
+FORMS = ["plain", "head norm", "wide norm", "turns", "packed", "gate"]
 GATHERS = ["{0}[{1}]", "{0}.index_select(0, {1})", "torch.gather({0}, 0, {1}.reshape(-1, 1).expand(-1, 8))"]
 UNSORTS = ["{0}[{1}.argsort()]", "torch.zeros_like({0}).index_copy_(0, {1}, {0})"]
 LOSSES = [
@@ -234,6 +234,10 @@ class _Writer(ast.NodeTransformer):
             packed = self.let(f"{self.layers(h, 1, count * 24)[0]}.unflatten(-1, (3, {count}, 8))")
             packed = self.let(self.pick([f"{packed}.unbind(2)", f"{packed}.permute(2, 0, 1, 3, 4)"]))
             q, k, v = (self.let(f"{packed}[{i}]") for i in range(3))
+        elif form == "gate":
+            pairs = [self.let(f"{z}.unflatten(-1, ({count}, 16)).chunk(2, -1)") for z in self.layers(h, 2, count * 16)]
+            q, k = (self.norm(self.let(f"{pair}[0]"), kind) for pair in pairs)
+            v = self.let(f"{pairs[0]}[1].cumsum(-1) + {pairs[1]}[1].cumsum(-1)")
         else:
             q, k, v = self.layers(h, 3, count * 8)
             q, k = (self.norm(z, kind, count * 8) if form == "wide norm" else z for z in (q, k))

@@ -10,8 +10,6 @@ from support import batch, llama_counts
 
 pytestmark = pytest.mark.gpu
 
-NO_NORMS = {"residual": 2, "gated": 1, "rope": 1, "loss": 1}
-
 
 def checked(model, folder, **precision):
     arguments, wide, watched = batch(model, ROWS, LENGTH), copy.deepcopy(model).float(), Watched(folder)
@@ -27,7 +25,7 @@ def test_autocast_in_bf16(tmp_path):
 def test_autocast_in_fp16_with_a_gradient_scaler(tmp_path):
     scaler = torch.amp.GradScaler(DEVICE, init_scale=1024)
     watched = checked(small_llama(torch.float32), tmp_path, autocast=torch.float16, scaler=scaler)
-    watched.assert_fused(NO_NORMS, gemms=8)
+    watched.assert_fused(llama_counts(1), gemms=9)
     assert scaler.get_scale() == 1024  # it would have halved on an overflow
 
 

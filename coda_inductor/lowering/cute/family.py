@@ -48,6 +48,7 @@ def launcher(program: Program, plan: Plan) -> Launcher:
         for operand in program.operands
     ]
     widths = [part.width for part in program.parts for _ in part.outputs]
+    ragged = [i for i, x in enumerate(program.operands) if x.role == "column" and x.width % 8]
     row_operand, stream, stacked = program.row_operand, torch_private.current_raw_stream, program.stacked
 
     def launch(operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -58,7 +59,13 @@ def launcher(program: Program, plan: Plan) -> Launcher:
             stride = unit if axis is None else tensor.stride()[axis]
             address = tensor.data_ptr()
             # A bulk copy would read wrong values, with no error.
-            if address % 16 or stride % unit or not stride or (i in stacked and _has_odd_segments(tensor)):
+            if (
+                address % 16
+                or stride % unit
+                or not stride
+                or i in ragged
+                or (i in stacked and _has_odd_segments(tensor))
+            ):
                 tensor = tensors[i] = _aligned(tensor, axis)
                 address, stride = tensor.data_ptr(), tensor.stride(axis or 0)
             buffers += (address, stride)
@@ -77,9 +84,7 @@ def _has_odd_segments(stack: Tensor) -> bool:
 
 
 def _aligned(tensor: Tensor, axis: int | None) -> Tensor:
-    """A copy whose strides are multiples of 16 bytes. `axis` is the one of a matrix whose stride is free."""
-    if axis is None:
-        return tensor.clone(memory_format=torch.contiguous_format)
+    """A copy whose rows take up multiples of 16 bytes. `axis` is the one of a matrix whose stride is free."""
     if axis == -1:
         return _aligned(tensor.mT, -2).mT
     *outer, width = tensor.shape

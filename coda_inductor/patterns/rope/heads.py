@@ -5,7 +5,7 @@ most one entry of a table. A complex tensor is held as its real view.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from coda_inductor.graph.spelling import Call, indices
 from coda_inductor.graph.survey import Survey
-from coda_inductor.graph.values import Size, dtype, is_tensor, same_shape, shape
+from coda_inductor.graph.values import Size, dtype, equal, is_tensor, same_shape, shape
 from coda_inductor.patterns.matches import NormLayer
 from coda_inductor.patterns.rope.grid import Grid, concatenate
 from coda_inductor.patterns.rope.tables import Table, Tables
@@ -30,6 +30,14 @@ class Term(NamedTuple):
 Sum = tuple[Term, ...]
 
 
+class Part(NamedTuple):
+    """The places before `edge` along a row axis, or the `rest`."""
+
+    axis: int
+    edge: int
+    rest: bool
+
+
 @dataclass(frozen=True)
 class Heads:
     outer: tuple[int, ...]
@@ -38,6 +46,10 @@ class Heads:
     """The other axes."""
     norm: NormLayer | None = None
     """The terms' columns are those after this norm."""
+    part: Part | None = None
+    """Given if it has only some of the rows."""
+    unrotated: tuple[int, int] | None = None
+    """A row axis, and how many first places along it hold their columns as they were, such as a class token."""
 
     @cached_property
     def rotates(self) -> bool:
@@ -57,10 +69,20 @@ def split_into_heads(survey: Survey, node: Node) -> Heads | None:
     if survey[node].name != "reshape":
         return None
     rows, sizes = shape(survey[node].input)[:-1], shape(node)
-    if len(sizes) < len(rows) + 2 or not same_shape(sizes[: len(rows)], rows):
+    if len(sizes) < len(rows) + 2:
+        return None
+    for axis in range(len(rows), -1, -1):  # A lone head's axis may lie anywhere.
+        if same_shape(sizes[:axis] + sizes[axis + 1 : len(rows) + 1], rows) and (
+            axis == len(rows) or equal(sizes[axis], 1)
+        ):
+            break
+    else:
         return None
     inner = tuple(int(size) for size in sizes[len(rows) + 1 :])
-    return Heads(tuple(range(len(rows) + 1)), Grid(inner, tuple((Term(j),) for j in range(math.prod(inner)))))
+    return Heads(
+        (*range(axis), len(rows), *range(axis, len(rows))),
+        Grid(inner, tuple((Term(j),) for j in range(math.prod(inner)))),
+    )
 
 
 class Interpreter:
@@ -76,14 +98,33 @@ class Interpreter:
         first = known[0]
         if any(value.outer != first.outer or value.norm is not first.norm for value in known):
             return None
+        if call.name == "cat" and first.part and call["dim"] % len(shape(node)) < len(first.outer):
+            return self._rejoined(call["tensors"], first.outer[call["dim"] % len(shape(node))])
+        if any((value.part, value.unrotated) != (first.part, first.unrotated) for value in known):
+            return None
         if call.name == "permute":
             return _permuted(first, call["dims"])
+        if first.unrotated and not self._survey.is_identity(node):
+            return None
+        if call.name == "slice" and first.part is None and (part := _part(node, call, first.outer)):
+            return replace(first, part=part)
         for operand in self._survey.operands(node):
             count = len(first.outer)
             if operand in self._values and not same_shape(shape(operand)[:count], shape(node)[:count]):
                 return None
         grid = self._grid(node, call, first) if len(shape(node)) > len(first.outer) else None
         return None if grid is None else replace(first, grid=grid)
+
+    def _rejoined(self, pieces: Sequence[Node], axis: int) -> Heads | None:
+        """Rows that are left as they were, and then the rest."""
+        if len(pieces) != 2 or not all(piece in self._values for piece in pieces):
+            return None
+        first, rest = (self._values[piece] for piece in pieces)
+        edge, columns = first.part.edge if first.part else 0, sorted({x.column for own in rest.grid.items for x in own})
+        if (first.part, rest.part) != (Part(axis, edge, False), Part(axis, edge, True)):
+            return None
+        is_plain = first.grid == Grid(rest.grid.shape, tuple((Term(j),) for j in columns))
+        return replace(rest, part=None, unrotated=(axis, edge)) if is_plain and rest.rotates else None
 
     def _grid(self, node: Node, call: Call, first: Heads) -> Grid[Sum] | None:
         count, grid = len(first.outer), first.grid
@@ -146,6 +187,20 @@ class Interpreter:
             products.append(times(real, 2 * column) + times(imaginary, 2 * column + 1, sign=-1))
             products.append(times(real, 2 * column + 1) + times(imaginary, 2 * column))
         return Grid(heads.grid.shape, tuple(products))
+
+
+def _part(node: Node, call: Call, outer: tuple[int, ...]) -> Part | None:
+    if len(call["cuts"]) != 1 or len(shape(node)) != len(shape(call.input)):
+        return None
+    ((axis, start, _, step),) = call["cuts"]
+    if axis >= len(outer) or outer[axis] == len(outer) - 1 or step != 1 or not call["keeps_axes"]:
+        return None
+    start, size, whole = start or 0, shape(node)[axis], shape(call.input)[axis]
+    if not isinstance(start, int) or start < 0:
+        return None
+    if start == 0:
+        return Part(outer[axis], size, False) if isinstance(size, int) and not equal(size, whole) else None
+    return Part(outer[axis], start, True) if equal(start + size, whole) else None
 
 
 def _permuted(heads: Heads, dims: tuple[int, ...]) -> Heads | None:

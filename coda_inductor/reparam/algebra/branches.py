@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -75,8 +74,8 @@ class Branch(NamedTuple):
     step: Step
     norm: Norm | None = None
     """Of the layer's whole result. The step, which is then linear, waits for the row's scale and runs in its pass."""
-    turns: tuple[int, int] | None = None
-    """Where several results take turns in the columns: how many, and the columns of one turn."""
+    turns: tuple[int, ...] | None = None
+    """Where several results take turns in the columns: the width of each one's turn."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -114,7 +113,11 @@ class Branch(NamedTuple):
 
     def separated(self, y: Tensor) -> tuple[Tensor, ...]:
         """The results in `y`, as views."""
-        return y.unflatten(1, (y.shape[1] // math.prod(self.turns), *self.turns)).unbind(2) if self.turns else (y,)
+        return (
+            y.unflatten(1, (y.shape[1] // sum(self.turns), sum(self.turns))).split(self.turns, 2)
+            if self.turns
+            else (y,)
+        )
 
 
 def evaluate(

@@ -17,6 +17,7 @@ from coda_inductor.reparam.algebra import vectors
 from coda_inductor.reparam.algebra.norm import Input, NormState, normalised
 from coda_inductor.reparam.algebra.preparation import Preparation
 from coda_inductor.reparam.runtime.differentiable import Gradients
+from coda_inductor.reparam.runtime.reorder import Reorder
 from coda_inductor.reparam.runtime.rows import Rows
 from coda_inductor.reparam.runtime.runner import Runner
 
@@ -227,6 +228,18 @@ def chunk(linear: Linear, span: slice) -> Linear:
     weight, bias, adapters, dtype, *_ = linear
     adapters = tuple(adapter._replace(weight=adapter.weight[span]) for adapter in adapters)
     return Linear(weight[span], None if bias is None else bias[span], adapters, dtype)
+
+
+def reordered(linear: Linear, order: Sequence[int]) -> Linear:
+    """The layer whose features have that `order` in each group of so many. It copies the weight."""
+
+    def moved(x: Tensor) -> Tensor:
+        return Reorder.apply(x, tuple(order))
+
+    weight, bias, adapters, dtype, *_ = linear
+    adapters = tuple(adapter._replace(weight=moved(adapter.weight)) for adapter in adapters)
+    weight = moved(weight).t().contiguous().t() if _by_columns(weight) else moved(weight)
+    return Linear(weight, None if bias is None else moved(bias), adapters, dtype)
 
 
 def image(linear: Linear, vector: Tensor | None) -> Tensor:

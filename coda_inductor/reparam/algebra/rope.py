@@ -9,12 +9,23 @@ import torch
 from torch import Tensor
 
 from coda_inductor.epilogue.derivative import gradients as derive
-from coda_inductor.epilogue.language import Expr, call, column, column_sum, group_sum, lift, partner, table, tile
+from coda_inductor.epilogue.language import (
+    Expr,
+    call,
+    column,
+    column_index,
+    column_sum,
+    group_sum,
+    lift,
+    partner,
+    table,
+    tile,
+)
 from coda_inductor.epilogue.program import Pairing
 from coda_inductor.operands import Factor, Held, Linear, Norm, total
 from coda_inductor.reparam.algebra.backward import Slope
 from coda_inductor.reparam.algebra.branches import Extra, Shares
-from coda_inductor.reparam.algebra.linears import prepared, uniform
+from coda_inductor.reparam.algebra.linears import prepared, reordered, uniform
 from coda_inductor.reparam.algebra.preparation import Preparation
 from coda_inductor.tree import record
 
@@ -30,7 +41,7 @@ class Table(NamedTuple):
 
     def build(self) -> Tensor:
         """The factor for each row and each column of a head."""
-        held, columns, signs, row_axes = self.factor._replace(table=self.factor.table.detach())
+        held, columns, signs, row_axes, unrotated = self.factor._replace(table=self.factor.table.detach())
         if held.is_complex():
             held = torch.view_as_real(held.resolve_conj()).flatten(-2)
         if columns != tuple(range(held.shape[-1])):
@@ -42,6 +53,10 @@ class Table(NamedTuple):
         running = [axis for axis in row_axes if axis is not None]
         sizes = [1 if axis is None else held.shape[axis] for axis in row_axes]
         held = held.movedim(running, list(range(len(running)))).reshape(*sizes, self.head_size)
+        if unrotated:
+            axis, count = unrotated
+            held = held.expand(*(size - count * (i == axis) for i, size in enumerate(self.rows)), self.head_size)
+            held = torch.nn.functional.pad(held, (0, 0) * (len(self.rows) - axis) + (count, 0), value=self.fill)
         # Behind an op of its own, or Inductor would compute it again for each launch that reads it.
         return torch.ops.coda.after(held.expand(*self.rows, self.head_size).reshape(-1, self.head_size), ())
 
@@ -56,7 +71,9 @@ class Rope(NamedTuple):
     cross: Held
     head_norm: Norm | None
     rotating: tuple[bool, ...] = (True,)
-    """Where one weight holds several results, which take turns head by head: whether each is rotated."""
+    """Which of the periods that take turns in the columns are normed and rotated."""
+    order: tuple[int, ...] | None = None
+    """Into which those first put their columns. Once prepared, the weight's rows are in that order."""
 
     @property
     def reads_z(self) -> bool:
@@ -64,6 +81,10 @@ class Rope(NamedTuple):
 
     def prepared(self, prepare: Preparation) -> Rope:
         linear, norm = prepared(self.linears[0], prepare), self.head_norm and prepare.norm(self.head_norm)
+        if self.order:
+            size, plain = len(self.order), range(len(self.order))
+            turns = enumerate(self.rotating)
+            linear = reordered(linear, [i * size + j for i, own in turns for j in (self.order if own else plain)])
         if norm is not None:
             gain, shift = (
                 None if vector is None else Extra("column", vector).prepared(linear.width).tensor
@@ -83,10 +104,13 @@ class Rope(NamedTuple):
         slope = Slope(self.linears[0], dz, product, mixed=True)
         return [slope], [(v, column_sum(s)) for (v, _), s in zip(vectors, shares, strict=True)]
 
-    def _rotated(self, z: Expr) -> tuple[Expr, list[tuple[Tensor, Expr]]]:
-        vectors: list[tuple[Tensor, Expr]] = []
+    def _rotated(self, plain: Expr) -> tuple[Expr, list[tuple[Tensor, Expr]]]:
+        z, vectors = plain, list[tuple[Tensor, Expr]]()
+        rotating = None if all(self.rotating) else self._is_rotating()
         if (norm := self.head_norm) is not None:
             size = self.pairing.period
+            if rotating is not None:  # A norm of other columns might not be finite, and so spoil their gradient.
+                z = call("where", rotating, z, column_index())
             if norm.centred:
                 z = z - group_sum(z, size) * (1 / size)
             z = z * call("rsqrt", group_sum(z * z, size) * (1 / size) + uniform(self.linears[0], norm.eps))
@@ -95,7 +119,7 @@ class Rope(NamedTuple):
                     vectors.append((vector, column(vector)))
                     z = call(name, z, vectors[-1][1])
         rotated = z * table(self.own) + partner(z, self.pairing) * table(self.cross)
-        return rotated if all(self.rotating) else call("where", self._is_rotating(), rotated, z), vectors
+        return rotated if rotating is None else call("where", rotating, rotated, plain), vectors
 
     def _is_rotating(self) -> Expr:
         turn = torch.arange(self.linears[0].width, device=self.own.device) // self.pairing.period % len(self.rotating)

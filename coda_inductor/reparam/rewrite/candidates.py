@@ -167,9 +167,8 @@ def _rope(match: matches.Rope) -> tuple[Branch, dict[Node, Layout]]:
         results[result.node] = held if result.strides_matter else held._replace(order=None)
     rows, size = held.shape[:-2], match.pairing.period
     own, cross = Table(match.own, rows, size, 1.0), Table(match.cross, rows, size, 0.0)
-    head_norm, rotating = _norm(match.head_norm), tuple(one.rotated for one in match.results)
-    rope = Rope((match.layer.linear,), match.pairing, own, cross, head_norm, rotating)
-    turns = (len(rotating), match.pairing.period) if len(rotating) > 1 else None
+    rope = Rope((match.layer.linear,), match.pairing, own, cross, _norm(match.head_norm), match.rotating, match.order)
+    turns = tuple(int(one.shape[-1]) for one in results.values()) if len(results) > 1 else None
     return Branch(rope, _norm(match.wide_norm), turns), results
 
 

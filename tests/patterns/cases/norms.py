@@ -227,3 +227,40 @@ def only_the_other_reader_takes_a_gradient(t):
 def a_head_whose_normalised_rows_are_returned(t):
     normed = F.layer_norm(t.x, (8,), t.gain, t.shift)
     return F.cross_entropy(F.linear(normed, t.vocabulary).flatten(0, 1), t.labels.flatten()), normed
+
+
+def _modulated(t, scale, shift):
+    return F.layer_norm(t.x, (8,)) * (1 + scale) + shift
+
+
+@case("layernorm")
+def modulated_for_each_sample(t):
+    return F.linear(_modulated(t, t.y[:, :1], t.y[:, 1:2]), t.w, t.bias).cumsum(1)
+
+
+@case("rmsnorm gated residual")
+def modulated_behind_its_own_gain_and_gated(t):
+    normed = rms(t.x, t.gain) * t.y[:, :1]
+    return t.x + t.y[:, 1:2] * F.linear(F.silu(F.linear(normed, t.w)) * F.linear(normed, t.u), t.v)
+
+
+@case(declined="layernorm:norm-feeds-no-linear")
+def modulated_for_each_token(t):
+    return F.linear(_modulated(t, t.y, t.y), t.w)
+
+
+@case(declined="layernorm:norm-feeds-no-linear")
+def modulated_for_each_position(t):
+    return F.linear(_modulated(t, t.y[:1], t.y[:1]), t.w)
+
+
+@case(declined="layernorm:norm-feeds-no-linear")
+def modulated_for_each_clip_and_each_frame(t):
+    x, vectors = t.x.view(2, 2, 4, 8), t.y.view(2, 2, 4, 8)
+    return F.linear(F.layer_norm(x, (8,)) * vectors[:, :1, :1] + vectors[:, :, :1], t.w)
+
+
+@case("loss", declined="layernorm:norm-form")
+def modulated_before_a_loss(t):
+    logits = F.linear(_modulated(t, t.y[:, :1], t.y[:, 1:2]), t.vocabulary)
+    return F.cross_entropy(logits.flatten(0, 1), t.labels.flatten())

@@ -110,7 +110,7 @@ def result_viewed_as_contiguous(t):
     return partial(t).view(16, 8, 8)
 
 
-@case(declined="rope:rope-layout")
+@case("rope")
 def partial_at_the_end_of_the_head(t):
     q = queries(t)
     return torch.cat((q[..., :4], rotate(q[..., 4:], t.cos[:, :4], t.sin[:, :4])), -1)
@@ -369,3 +369,90 @@ def two_attentions_on_inputs(t):
 @case(declined="rmsnorm:norm-feeds-no-linear")
 def norm_of_each_head_and_no_rotation(t):
     return rms(queries(t), t.head_gain).cumsum(2)
+
+
+def _pairs_then_halves(z, cos, sin):
+    even, odd = z[..., 0::2], z[..., 1::2]
+    return torch.cat((even * cos - odd * sin, odd * cos + even * sin), -1)
+
+
+@case("rope")
+def latent_with_its_pairs_moved_apart(t):
+    rest, q = F.linear(t.x, t.qkv, t.qkv[:, 0]).view(2, 8, 4, 24).transpose(1, 2).split([16, 8], -1)
+    latent, k = (F.linear(t.x, t.packed) + F.linear(F.linear(t.x, t.down), t.packed_up)).split(8, -1)
+    q, k = (_pairs_then_halves(z, t.cos[:, :4], t.sin[:, :4]) for z in (q, k.view(2, 1, 8, 8)))
+    return torch.cat((rest, q), -1), k.cumsum(2), latent.cumsum(1)
+
+
+@case(declined="rope:rope-layout")
+def pairs_moved_apart_for_a_single_token(t):
+    return _pairs_then_halves(heads(F.linear(t.x[:, :1], t.wq)), t.cos[:1, :4], t.sin[:1, :4])
+
+
+@case(declined="rope:rope-path")
+def pairs_moved_apart_behind_a_norm(t):
+    return _pairs_then_halves(rms(queries(t), t.head_gain), t.cos[:, :4], t.sin[:, :4])
+
+
+@case(declined="rope:rope-layout")
+def partial_in_the_middle_of_the_head(t):
+    q = queries(t)
+    return torch.cat((q[..., :2], rotate(q[..., 2:6], t.cos[:, :4], t.sin[:, :4]), q[..., 6:]), -1)
+
+
+@case("rope")
+def normed_beside_a_gate_of_zeros(t):
+    weight = t.wq * (torch.arange(64) // 8 % 2 == 0)[:, None]
+    q, gate = F.linear(t.x, weight).view(2, 8, 4, 16).chunk(2, -1)
+    q = F.rms_norm(q.view(2, 8, 4, 8), (8,), t.head_gain, 0.0).transpose(1, 2)
+    return rotate(q, t.cos, t.sin).cumsum(2), gate.reshape(2, 8, 32).sigmoid()
+
+
+@case("rope")
+def many_queries_and_one_key_in_a_weight(t):
+    z = F.linear(t.x, t.wq).view(2, 8, 8, 8)
+    q, k, v = (part.transpose(1, 2) for part in (z[..., :-2, :], z[..., [-2], :], z[..., [-1], :]))
+    return rotate(q, t.cos, t.sin), rotate(k, t.cos, t.sin), v.cumsum(2)
+
+
+@case("rope")
+def along_two_axes(t):
+    parts = zip(*(z.split(4, -1) for z in (queries(t), t.cos, t.sin)), strict=True)
+    return torch.cat([rotate(*part) for part in parts], -1)
+
+
+def _written_in_halves(t, first, second):
+    z = tokens_first(t)
+    (even, odd), (cos, sin) = z.unflatten(-1, (-1, 2)).unbind(-1), (x[:, None, ::2] for x in (t.cos, t.sin))
+    out = torch.empty_like(z)
+    out[..., first::2] = even * cos - odd * sin
+    out[..., second::2] = even * sin + odd * cos
+    return out
+
+
+@case("rope")
+def written_into_a_new_tensor(t):
+    return _written_in_halves(t, 0, 1)
+
+
+@case(declined="rope:rope-layout")
+def written_the_other_way_round(t):
+    return _written_in_halves(t, 1, 0)
+
+
+@case("rope")
+def behind_class_tokens(t):
+    q = rms(queries(t), t.head_gain)
+    return torch.cat((q[:, :, :3], rotate(q[:, :, 3:], t.cos[:5], t.sin[:5])), 2)
+
+
+@case(declined="rope:rope-layout")
+def with_the_class_tokens_moved_last(t):
+    q = queries(t)
+    return torch.cat((rotate(q[:, :, 3:], t.cos[:5], t.sin[:5]), q[:, :, :3]), 2)
+
+
+@case(declined="rope:rope-path")
+def of_two_joined_streams(t):
+    q = torch.cat([heads(F.linear(x[:, :4], weight)) for x, weight in ((t.x, t.wq), (t.y, t.wk))], 2)
+    return rotate(q, t.cos, t.sin)

@@ -24,8 +24,7 @@ read after the backward. Masked language models and encoder-decoders get a padde
 image. The samples of timm and diffusers need the extra `bench`.
 
 A model *agrees* if its outputs and every gradient are within {TOLERANCE:g} of eager's, or nearer to fp64 than eager's
-are. No GPU kernel runs, and the kernels can decline a site for reasons of their own. Dropout is off: where it is on,
-as in BERT's training, the residual behind it is declined.
+are. No GPU kernel runs, and the kernels can decline a site for reasons of their own. Dropout is off.
 
 Batch norms of a few values and ties in a max-pool can amplify fp32's rounding beyond that. Such a model agrees *only in
 fp64*, to {FP64_TOLERANCE:g}, with the same sites fused. Beside it stand its difference in fp32,

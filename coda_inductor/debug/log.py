@@ -57,6 +57,9 @@ class Log:
         log.info("fused %s", dict(Counter(site.kind for site in transformed.fused)) or "nothing")
         for site in dict.fromkeys(transformed.declined):
             log.info("%s: %s declined [%s]: %s", site.source, site.kind, site.code.name, site.reason)
+        for kept in dict.fromkeys(site for site in transformed.fused if site.not_fp8):
+            assert kept.not_fp8 is not None
+            log.info("%s: %s is not in FP8 [%s]: %s", kept.source, kept.kind, kept.not_fp8[0].name, kept.not_fp8[1])
         if private.checkpoint_breaks() > self._earlier_breaks:
             self._warn("checkpoint", _CHECKPOINT)
         if transformed.regions and (layer := _layer_with_a_cache(module)):

@@ -9,7 +9,7 @@ DTYPE = Code(
 )
 ALIGNMENT = Code(
     "kernel-alignment",
-    "A row of an operand is no multiple of 16 bytes, which the CuTe kernels' copies need.",
+    "A width is no multiple of 8, which the CuTe kernels need for experts and for adaLN.",
     "Pad the width to a multiple of 8, or leave `coda.kernels` at `auto`.",
 )
 PAIR_CROSSES_TILE = Code(

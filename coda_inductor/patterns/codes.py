@@ -49,7 +49,7 @@ NORM_SHARED = Code(
 )
 ROPE_LAYOUT = Code(
     "rope-layout",
-    "The rotation does not pair the leading columns of each head at one distance and leave the rest in place.",
+    "The rotation does not pair one aligned run of each head's columns at one distance and leave the rest in place.",
     "Store each head's rotated columns first.",
 )
 ROPE_TABLE = Code(

@@ -144,3 +144,11 @@ def test_a_norm_before_a_sum_is_charged_one_pass(command, configured):
     result = explained(command, configured(model_type="gemma2", **sizes, **heads), *SIZES, "--gpu", "H100")
     layer = (d + 3 * d) + 2 * d + 4 * d + (d + 2 * f) + (f + d) + 4 * d
     assert result["estimate"]["forward_traffic_after"] == pytest.approx(2 * rows * (2 * d + layer + d + v), rel=5e-3)
+
+
+def test_it_tells_which_sites_are_in_fp8(command, configured, monkeypatch):
+    monkeypatch.setenv("CODA_PRECISION", "fp8")
+    status, out, _ = command("explain", configured(num_hidden_layers=1), "--gpu", "cpu")
+    assert status == 0
+    assert "6 sites are in FP8." in out
+    assert "1 x loss not in FP8 [fp8-scores]" in out

@@ -1,6 +1,7 @@
 """The ways to run a workload. Each gets its own modules around the same parameters."""
 
 import copy
+import functools
 import json
 import sys
 from collections import Counter
@@ -19,6 +20,7 @@ import coda_inductor
 from bench.workloads import Workload
 from coda_inductor.attention.kernels import choice, flash4
 from coda_inductor.findings import ATTENTION_KINDS, KINDS
+from coda_inductor.lowering import choice as lowering
 from coda_inductor.lowering import op
 from coda_inductor.lowering.plan import FEW_ROWS
 from coda_inductor.measure import Step
@@ -39,6 +41,8 @@ class Contender:
     """The model spells its attention out, whatever the workload says."""
     flash: bool = True
     """FlashAttention-4 is used if it is installed."""
+    cute: bool = True
+    """Without CuTe and its timings, Hopper is treated as any other card."""
     padding: str = "exact"
     logits: str = "stored"
     precision: str = "model"
@@ -74,6 +78,7 @@ class Contender:
         if self.torchao:
             with_torchao(base, self.torchao)
         patches = _apply_liger(base) if self.liger else nullcontext if self.flash else _without_flash
+        patches = patches if self.cute else functools.partial(mock.patch.object, lowering, "_cute_works", lambda: False)
         own: dict[str, Any] = {"kernels": self.kernels, "disable": self.disabled, "dump": dump}
         own |= {"padding": self.padding, "logits": self.logits, "precision": self.precision}
         if self.layerwise:
@@ -105,7 +110,7 @@ class Contender:
         problems += ["no site is in FP8"] * (self.precision == "fp8" and not in_fp8)
         problems += [f"{name} failed" for name in choice.broken]
         hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-        cute = hopper and self.kernels != "triton" and workload.rows * workload.length > FEW_ROWS
+        cute = hopper and self.cute and self.kernels != "triton" and workload.rows * workload.length > FEW_ROWS
         family = "reference" if device.type != "cuda" else "cute" if cute else "triton"
         if kernels - {family, "auto"} - ({"triton"} if family == "cute" else set()):
             problems.append(f"the report names {sorted(kernels)}, not {family}")
@@ -174,5 +179,6 @@ CONTENDERS = {
     "coda-skip-lazy": Contender("coda", padding="skip", logits="lazy"),
     "coda-layers": Contender("coda", layerwise=True),
     "coda-cute": Contender("coda", kernels="cute"),
+    "coda-untimed": Contender("coda", cute=False),
     "coda-triton": Contender("coda", kernels="triton"),
 }

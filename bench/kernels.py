@@ -6,7 +6,7 @@ python -m bench.kernels
 import argparse
 import statistics
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,8 +15,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from bench import programs, quack_kernels
 from bench.turns import Turns
 from coda_inductor.epilogue import reference
-from coda_inductor.epilogue.program import Op, Operand, Program
+from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering.choice import HOPPER, Target, family
+from coda_inductor.lowering.cublas.family import as_pass, pass_operands
 from coda_inductor.lowering.op import Kernel, finish
 from coda_inductor.lowering.timing import Call, error, interleaved
 
@@ -28,20 +29,9 @@ _TOLERANCE = 1e-2
 
 def unfused(program: Program, inputs: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
     """cuBLAS writes each accumulator in bf16, and Inductor compiles the rest of the program."""
-    operands, parts = list(program.operands), []
-    for part in program.parts:
-        loads = (Op("tile", (), (len(operands) + op.attrs[0],)) if op.name == "accumulator" else op for op in part.ops)
-        parts.append(part._replace(ops=tuple(loads)))
-        operands += [Operand("tile", "bfloat16", part.width)] * len(part.b)
-    rest = Program(tuple(operands), (), tuple(parts))
 
     def run(*tensors: Tensor) -> list[Tensor]:
-        products = [
-            reduce(torch.add, (tensors[a] @ tensors[b].t() for a, b in zip(program.a, terms, strict=True)))
-            for part in program.parts
-            for terms in part.b
-        ]
-        return reference.evaluate(rest, [*tensors, *products])
+        return reference.evaluate(as_pass(program), pass_operands(program, tensors))
 
     torch.compiler.reset()
     return partial(torch.compile(make_fx(run, tracing_mode="fake")(*inputs), dynamic=False), *inputs)

@@ -1,10 +1,16 @@
 """The backend's files in Inductor's cache. They are only a cache: a missing or damaged one is made again."""
 
+import base64
 import hashlib
+import json
 import logging
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from coda_inductor import fingerprint, torch_private
 
@@ -40,10 +46,37 @@ def read(file: Path) -> bytes:
     """Empty if the file is missing or damaged."""
     if _upgraded():
         return b""
-    try:
-        whole = file.read_bytes()
-    except OSError:
-        return b""
+    with suppress(OSError):
+        if content := _checked(file.read_bytes()):
+            return content
+    with suppress(OSError, ValueError, TypeError):
+        if content := _checked(base64.b64decode(json.loads(_exported(file).read_bytes()))):
+            write(file, content)
+            return content if file.exists() else b""
+    return b""
+
+
+def export(file: Path) -> None:
+    """Has it travel in ``torch.compiler.save_cache_artifacts()``, as a kind that PyTorch unpacks without us."""
+    with suppress(OSError):
+        key = f"{file.parent.name}/{_exported(file).name}"
+        torch_private.add_json_to_mega_cache(key, base64.b64encode(file.read_bytes()).decode())
+
+
+@contextmanager
+def locked(file: Path) -> Iterator[None]:
+    """Against other processes, if the folder allows it. A process that dies lets go."""
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(file.with_suffix(".lock")))
+        yield
+
+
+def _exported(file: Path) -> Path:
+    return file.with_name(f"{file.name}.json")
+
+
+def _checked(whole: bytes) -> bytes:
     content, digest = whole[:-_DIGEST_BYTES], whole[-_DIGEST_BYTES:]
     return content if hashlib.sha256(content).digest() == digest else b""
 

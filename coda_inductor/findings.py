@@ -45,6 +45,8 @@ class Fused:
     fp8: bool = False
     not_fp8: tuple[Code, str] | None = None
     """Why not, if it was asked for."""
+    cublas: bool = False
+    """Whether timing gave one of its GEMMs to cuBLAS, with the epilogue as a pass."""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,14 @@ def in_a_worker(function: Callable[..., None], *arguments: Any) -> Future[None] 
     return AsyncCompile.process_pool().submit(function, *arguments)
 
 
+def add_json_to_mega_cache(path: str, content: object) -> None:
+    """Loading the mega-cache writes it to `path`, within Inductor's cache."""
+    from torch._inductor.runtime.autotune_cache import AutotuneCacheArtifact
+    from torch.compiler._cache import CacheArtifactManager
+
+    CacheArtifactManager.record_artifact(AutotuneCacheArtifact.type(), path, content)
+
+
 def current_raw_stream(device: int) -> int:
     """The current CUDA stream's handle, without the cost of a `torch.cuda.Stream`."""
     return torch._C._cuda_getCurrentRawStream(device)

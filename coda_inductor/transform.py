@@ -141,7 +141,7 @@ def _rows(module: GraphModule, result: Transformed, replays: Replays, skips_forw
     if skips_forward:
         try:
             result.logits = padding.rewrite(module, replays, result.logits, **facts)
-            families = {launch.family for launch in gemms}
+            families = {launch.family.replace("cublas", "triton") for launch in gemms}
         except Refusal as refusal:
             result.declined += refusal.declining(("rows", source))
     if kernel := next((family for family in ("triton", "cute", "reference") if family in families), None):

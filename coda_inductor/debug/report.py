@@ -60,6 +60,7 @@ def size(count: float) -> str:
 def _fused(site: Fused) -> Entry:
     optional = {
         "provider": site.provider,
+        "gemm": site.cublas and "cublas",
         "precision": site.fp8 and "fp8",
         "not_fp8": site.not_fp8 and {"code": site.not_fp8[0].name, "reason": site.not_fp8[1]},
     }

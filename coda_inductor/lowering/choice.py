@@ -44,6 +44,8 @@ class Target(NamedTuple):
     """Whether launches may skip dead rows."""
     fp8: bool = False
     """Whether the layers multiply in FP8."""
+    races: bool = False
+    """Whether a Triton GEMM, for which no card's timings are shipped, is timed against cuBLAS and a pass."""
 
     @property
     def has_kernels(self) -> bool:

@@ -15,9 +15,9 @@ from coda_inductor.epilogue.build import build
 from coda_inductor.epilogue.language import Result, column, column_sum, gemm, row, store
 from coda_inductor.epilogue.program import BLOCK, Program
 from coda_inductor.lowering import search
-from coda_inductor.lowering.choice import Target, choose, family
+from coda_inductor.lowering.choice import Target, choose
 from coda_inductor.lowering.op import finish
-from coda_inductor.lowering.plan import FEW_ROWS, SHARED_ROWS, Plan, Side, Stretch
+from coda_inductor.lowering.plan import SHARED_ROWS, Plan, Side, Stretch
 
 _TILE, _PROCESSORS, _USUAL_DEPTH, _MOST_SHARES = (128, 256), 132, 8192, 16
 _SHARE_STEPS, _FINISH_STEPS = 900, 300
@@ -122,11 +122,7 @@ def _planned(program: Program, operands: Sequence[Tensor], target: Target) -> Pl
     size = operands[program.row_operand].shape[0]
     rows = size if isinstance(size, int) else None
     plan = choose(program, target.rows if rows is None else rows, target)
-    searched = target.search and program.a and program.skips != "depth" and not program.segmented
-    if searched and target.capability and plan and rows and rows > FEW_ROWS:
-        others = family(plan.family).candidates(program, rows, target.capability)
-        plans = [other._replace(replaceable=plan.replaceable) for other in others]
-        plan = search.fastest(program, rows, tuple(dict.fromkeys((plan, *plans))))
+    plan = plan and search.best(program, plan, rows, target)
     if (launches := _recorded.get()) is not None:
         launches.append(Launch(program, plan, rows))
     return plan

@@ -1,15 +1,19 @@
-"""The search for a tiling under ``mode="max-autotune"``."""
+"""The search for a tiling under ``mode="max-autotune"``, and the race of a Triton GEMM against cuBLAS."""
 
 import functools
+import json
 
 import pytest
 import torch
+from support import batch, dumping, error_ratios, tiny_llama, traced_only
 
-from coda_inductor.lowering import op, search
+from coda_inductor import files
+from coda_inductor.lowering import choice, op, search
 from coda_inductor.lowering.choice import Target, family
 from coda_inductor.lowering.run import recording, run
 from tests.kernels import cases
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RESIDUAL = cases.Case("residual", lambda d: cases.residual(d, 2048, 2048), 16384)
 BY_NAME = {case.name: case for case in cases.CASES}
 
@@ -34,7 +38,7 @@ def test_a_clear_winner_is_kept_for_its_bucket_of_rows(gain, winner, tmp_path, m
     assert [search.fastest(program, rows, plans) for rows in (4096, 4000, 5000)] == [plans[winner]] * 3
     assert searches == [4096, 5000]
 
-    for file in tmp_path.iterdir():
+    for file in tmp_path.glob("*.plan"):
         file.write_bytes(file.read_bytes()[1:])
     assert search.fastest(program, 3000, plans) == plans[winner]
     assert searches == [4096, 5000, 3000]
@@ -77,3 +81,69 @@ def test_only_max_autotune_searches(monkeypatch):
     default, searched = launches
     assert default.plan == family("cute").plan(default.program, 4096, 90)._replace(replaceable=True) != searched.plan
     assert searched.plan.replaceable
+
+
+@pytest.mark.parametrize(
+    "name", ["residual-ragged", "rope-64", "gated-ragged", "head", "modulated", "norm-backward-ragged"]
+)
+def test_the_second_lowering_agrees_with_the_reference(name):
+    program, operands = BY_NAME[name].build(DEVICE)
+    cases.check(program, operands, family("cublas").plan(program, BY_NAME[name].rows, 80), noise=2e-2)
+
+
+@pytest.fixture
+def raced(monkeypatch):
+    """Runs a Llama's step on a card where cuBLAS always wins. It gives the programs that were timed, and the sites."""
+    timed = []
+
+    def measure(program, rows, plans):
+        timed.append(program)
+        return {plan: 1.0 - (plan.family == "cublas") / 2 for plan in plans}
+
+    monkeypatch.setattr(search, "_measure", measure)
+    monkeypatch.setattr(choice, "_cute_works", lambda: False)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+        monkeypatch.setattr(Target, "on", lambda device, kernels: Target(kernels, 80))
+
+    def run(dump, **options):
+        model, settings = tiny_llama(torch.bfloat16, num_hidden_layers=1).to(DEVICE), dumping(dump)
+        settings["options"] |= {"coda.disable": "mask"} | options
+        ratios = error_ratios(model, torch.compile(model, **settings), **batch(model, 2, 40))
+        assert sorted(ratios.values())[len(ratios) // 2] < 1.25
+        return timed, json.loads((dump / "report.json").read_text())["graphs"][0]["fused"]
+
+    return run
+
+
+def test_an_untimed_card_races_each_gemm_that_skips_no_rows(raced, tmp_path):
+    timed, sites = raced(tmp_path / "dump")
+    assert (len(timed), any(program.skips for program in timed)) == (5, False)
+    assert {(site["kernel"], site.get("gemm")) for site in sites if site["kind"] != "rows"} == {("triton", "cublas")}
+    assert any(kernel.plan.family == "cublas" and kernel.launches for kernel in op.kernels.values())
+
+
+@pytest.mark.parametrize("how", ["forced", "deterministic"])
+def test_nothing_is_timed(how, monkeypatch, request):
+    monkeypatch.setattr(search, "fastest", lambda *_: pytest.fail("plans were timed"))
+    monkeypatch.setattr(Target, "on", lambda device, kernels: Target(kernels, 80))
+    torch.use_deterministic_algorithms(how == "deterministic")
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    model = tiny_llama(torch.bfloat16, num_hidden_layers=1)
+    backend = traced_only(
+        model, None, options={"kernels": "triton" if how == "forced" else "auto"}, **batch(model, 2, 40)
+    )
+    assert {launch.family for launch in backend.results[0].launches} == {"triton"}
+
+
+def test_a_kept_file_travels_in_the_mega_cache(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "here"))
+    files.write(files.path("facts", ".so"), b"\x00 kernel")
+    files.export(files.path("facts", ".so"))
+    saved, _ = torch.compiler.save_cache_artifacts()
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "there"))
+    assert not files.read(files.path("facts", ".so"))
+    torch.compiler.load_cache_artifacts(saved)
+    assert files.read(files.path("facts", ".so")) == b"\x00 kernel"
+    assert files.path("facts", ".so").read_bytes().startswith(b"\x00 kernel")

@@ -67,6 +67,7 @@ def load(placement: Placement) -> Callable[..., None]:
             if built is None or files.read(file):  # The function in the file has no Python around it.
                 built = tvm_ffi.load_module(str(file))[_ENTRY]
             _loaded[placement] = built
+            files.export(file)
         return _loaded[placement]
 
 

@@ -38,8 +38,9 @@ def _absorb(node: Node) -> bool:
     first = sum(len(each.outputs) for each in parts[: index + 1])
     parts[index] = parts[index]._replace(ops=parts[index].ops + ops, outputs=parts[index].outputs + added)
     program, rows = call.program._replace(parts=tuple(parts)), value(matrix).shape[0]
-    # A pass's tile depends on its reductions, and not on the GPU.
-    plan = call.plan if program.a else family("triton").plan(program, rows if isinstance(rows, int) else None, HOPPER)
+    plan = call.plan
+    if not program.a or plan.family == "cublas":  # A pass's tile depends on its reductions, and not on the GPU.
+        plan = family(plan.family).plan(program, rows if isinstance(rows, int) else None, HOPPER)
     call.node.args = (call.operands, program.dumps(), plan.dumps())
     with private.faking(value(matrix)):
         call.node.meta["val"] = values = LAUNCH(list(map(value, call.operands)), *call.node.args[1:])

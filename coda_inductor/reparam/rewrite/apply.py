@@ -152,5 +152,5 @@ def _fused(candidate: Candidate, trial: Trial) -> Iterator[Fused]:
         if kind == "residual":  # The norm before the sum comes next, and has the same GEMM.
             launches = forward[-1:]
         families = {launch.family for launch in launches if launch.program.a and launch.plan}
-        kernel = max(families, key=["cute", "triton"].index, default="reference")
-        yield Fused(kind, source, kernel, fp8=trial.target.fp8, not_fp8=kept)
+        kernel = "triton" if families - {"cute"} else "cute" if families else "reference"
+        yield Fused(kind, source, kernel, fp8=trial.target.fp8, not_fp8=kept, cublas="cublas" in families)

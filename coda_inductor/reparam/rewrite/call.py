@@ -23,8 +23,15 @@ def coda_table(encoded: Any) -> torch.Tensor:
 
 def apply(region: Region, target: Target) -> Returned:
     """A region names every dtype itself, so autocast has no part in it."""
+    built: dict[str, torch.Tensor] = {}
+
+    def shared(table: Table) -> torch.Tensor:
+        """As in the rewritten graph, so that a trial has the programs that will run."""
+        key = repr(tree.replace(table, torch.Tensor, id))
+        return built[key] if key in built else built.setdefault(key, table.build())
+
     with private.without_autocast():
-        return tree.replace(region, Table, Table.build).apply(Runner(target))
+        return tree.replace(region, Table, shared).apply(Runner(target))
 
 
 CACHEABLE = (coda_region, coda_table)

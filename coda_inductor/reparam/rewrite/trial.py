@@ -44,7 +44,9 @@ class Trials:
         target = Target.on(x.device, self._target) if isinstance(self._target, str) else self._target
         trains = any(example(output).requires_grad for output in candidate.outputs)
         skips = self._skips and (target.has_kernels or x.device.type == "cpu")  # The reference would sync a GPU.
-        target = target._replace(search=self._search, rows=None if trains else _decoded_rows(x), skips=skips)
+        times = not torch.are_deterministic_algorithms_enabled()
+        target = target._replace(search=self._search and times, races=self._target == "auto" and times, skips=skips)
+        target = target._replace(rows=None if trains else _decoded_rows(x))
         if not self.fp8:
             return self._on(target, candidate, trains)
         require(target._replace(fp8=True))

@@ -8,6 +8,7 @@ from tests.kernels import cases
 
 pytest.importorskip("cutlass")
 cute = family("cute")
+cache = cute.cache
 
 BY_NAME = {case.name: case for case in cases.CASES}
 MISALIGNED = [case for case in cases.UNRULY if "misaligned" in case.name or "odd" in case.name]
@@ -60,3 +61,10 @@ def test_refuses_what_it_cannot_take(name, code):
     with pytest.raises(Refusal) as refusal:
         cute.plan(program, None, 90)
     assert refusal.value.code.name == code
+
+
+def test_a_table_keeps_its_width_though_one_part_is_no_wider():
+    program, _ = BY_NAME["rope-misaligned"].build("meta")
+    general = cache.placement_of(program, SCHEDULES[0]).program
+    assert [part.width for part in program.parts] == [96, 32, 32]
+    assert [operand.width for operand in general.operands if operand.role == "tile"] == [32, 32]

@@ -34,8 +34,9 @@ _lock = threading.Lock()  # The DSL traces through global state, and autograd la
 
 def placement_of(program: Program, tiling: Tiling) -> Placement:
     """Leaves out all that the kernel takes at run time, so that GEMMs which differ only in size share a kernel."""
-    widths = {i: program.operands[i].width for part in program.parts for i in Placement.loads(part)}
-    widths |= {i: int(is_ragged(part)) for part in program.parts for i in program.whole_tiles(part)}
+    widths = {i: int(is_ragged(part)) for part in program.parts for i in program.whole_tiles(part)}
+    tables = (i for part in program.parts for i in Placement.loads(part) if i not in program.whole_tiles(part))
+    widths |= {i: program.operands[i].width for i in tables}
     operands = (operand._replace(width=widths.get(i, 0)) for i, operand in enumerate(program.operands))
     parts = (part._replace(width=int(is_ragged(part))) for part in program.parts)
     return Placement(program._replace(operands=tuple(operands), parts=tuple(parts), shares=1), tiling._replace(group=0))

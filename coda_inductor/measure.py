@@ -71,8 +71,12 @@ def agreement(outcome: Outcome, reference: Outcome, dtype: torch.dtype) -> Agree
     """Compare two steps that computed in `dtype`. A NaN, or a gradient that one of them lacks, never agrees."""
     limits = {1: _FP8_LIMITS, 2: _HALF_LIMITS}.get(dtype.itemsize, _FULL_LIMITS)
     value = _difference(outcome.value, reference.value)
+    # A gradient that cancels to zero, as that of the keys' bias does, is only the rounding of the others.
+    sizes = [float(x.norm()) / x.numel() ** 0.5 for x in reference.gradients.values() if x.numel()]
+    rounding = min(torch.finfo(dtype).eps, torch.finfo(torch.bfloat16).eps) * statistics.median(sizes or [0])
+    floor = rounding / limits.worst
     errors = {
-        name: _difference(outcome.gradients.get(name), reference.gradients.get(name))
+        name: _difference(outcome.gradients.get(name), reference.gradients.get(name), floor)
         for name in sorted(outcome.gradients.keys() | reference.gradients.keys())
     } or {"": 0.0}
     median, worst = statistics.median(errors.values()), max(errors, key=errors.__getitem__)
@@ -81,11 +85,15 @@ def agreement(outcome: Outcome, reference: Outcome, dtype: torch.dtype) -> Agree
     return Agreement(value, median, errors[worst], worst, holds)
 
 
-def _difference(got: Tensor | None, expected: Tensor | None) -> float:
+def _difference(got: Tensor | None, expected: Tensor | None, floor: float = 0.0) -> float:
+    """Relative to `expected`, or to elements of the size `floor` if that is more."""
     if got is None or expected is None or got.shape != expected.shape:
         return math.inf
     expected = expected.to(got.device).float()
-    distance, size = float(torch.dist(got.float(), expected)), float(expected.norm())
+    distance, size = (
+        float(torch.dist(got.float(), expected)),
+        max(float(expected.norm()), floor * expected.numel() ** 0.5),
+    )
     if distance == 0:
         return 0.0
     return distance / size if size and math.isfinite(distance) else math.inf

@@ -62,3 +62,12 @@ def test_peak_memory_is_the_weights_and_the_step_alone():
     steps = {str(mib): lambda mib=mib: unrelated.new_empty(mib << 20) for mib in (20, 40)}
     peaks = {name: each.peak_bytes for name, each in Bench(model).interleaved(steps, 2).items()}
     assert peaks == pytest.approx({"20": 21 << 20, "40": 41 << 20}, abs=2 << 20)
+
+
+def test_a_gradient_that_is_only_rounding_is_measured_against_the_others():
+    def outcome(bias):
+        return Outcome(torch.ones(()), {"q": torch.ones(8), "k": torch.ones(8), "bias": torch.full((8,), bias)})
+
+    assert agreement(outcome(1e-3), outcome(-1e-3), torch.bfloat16).holds
+    assert not agreement(outcome(1e-3), outcome(-1e-3), torch.float32).holds
+    assert not agreement(outcome(0.05), outcome(0.0), torch.bfloat16).holds

@@ -68,7 +68,7 @@ class _Builder:
 
         for expr in exprs:
             name, args, attrs = expr.name, tuple(position[arg] for arg in expr.args), expr.attrs
-            if name == "lookup":
+            if name == "lookup" and not args:
                 args = (place(Op("row", (), (self._operand("row", self._samples(expr.tensors[0], exprs)),))),)
             if name == "accumulator":
                 attrs = (accumulators.setdefault(self._terms(expr.tensors), len(accumulators)),)
@@ -112,7 +112,7 @@ class _Builder:
             if tensor.dim() != rank or dtype_name(tensor.dtype) not in ITEMSIZE or (is_mask and role != "tile"):
                 raise ValueError(f"a {role} operand is a float tensor of rank {rank}, not {tensor.dtype}{tensor.shape}")
             transposed = role in ("a", "b") and not _unit(tensor, -1) and _unit(tensor, -2)
-            if (not transposed and not _unit(tensor, -1)) or (role == "lookup" and not tensor.is_contiguous()):
+            if not transposed and not _unit(tensor, -1):
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
             self._known[key] = len(self.operands)
             width = 1 if role == "row" else 0 if self._any_depth and role != "column" else int(tensor.shape[-1])

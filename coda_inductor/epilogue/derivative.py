@@ -40,6 +40,7 @@ _RULES: dict[str, Rule] = {
     "maximum": lambda g, out, x, y: (_unless_below(g, x, y), _unless_below(g, y, x)),
     "minimum": lambda g, out, x, y: (_unless_below(g, y, x), _unless_below(g, x, y)),
     "where": lambda g, out, c, x, y: (None, _only(c, g), call("where", c, 0.0, g)),
+    "lookup": lambda g, out, index: (None,),
     "round": lambda g, out, x: (g,),
     # Both are symmetric linear maps, so each is its own transpose.
     "partner": lambda g, out, x: (Expr("partner", (g,), out.attrs),),

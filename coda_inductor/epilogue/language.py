@@ -4,8 +4,8 @@
 >>> program, operands = build([store(h, x.dtype), store(h * column(gain), x.dtype), row_sum(h * h)])  # doctest: +SKIP
 
 CODA's five primitives are: maps (operators, `call`, `partner`), vectors (`row`, `column`, `per_sample`), tiles
-(`tile`, `table`, `store`), reductions (`row_sum`, `column_sum`, `sample_sum`, `group_sum`, `row_peak`, `column_peak`)
-and online state (`row_logsumexp`).
+(`tile`, `table`, `gathered`, `store`), reductions (`row_sum`, `column_sum`, `sample_sum`, `group_sum`, `row_peak`,
+`column_peak`) and online state (`row_logsumexp`).
 """
 
 from __future__ import annotations
@@ -122,6 +122,11 @@ def column(vector: Tensor) -> Expr:
 def per_sample(matrix: Tensor) -> Expr:
     """A column vector for each sample. The output's rows fall into as many equal runs as `matrix` has rows."""
     return Expr("lookup", tensors=(matrix,))
+
+
+def gathered(matrix: Tensor, rows: Tensor) -> Expr:
+    """``matrix[rows]``, for fewer than 2^24 rows."""
+    return Expr("lookup", (row(rows.float()),), tensors=(matrix,))
 
 
 def column_index() -> Expr:

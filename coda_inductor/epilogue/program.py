@@ -96,8 +96,8 @@ class Operand(NamedTuple):
     """An input. A, tiles: ``[M, width]``. B: ``[N, width]``. A row vector: ``[M]``. A column vector: ``[width]``.
 
     The last axis has stride 1, unless the operand is `transposed` (A and B only), when the first one has. The other
-    stride is free. Partials are a row vector that is yet to be summed: ``[width, M]``, contiguous. A lookup is
-    contiguous too, and has any number of rows. A width of zero is known only at run time.
+    stride is free. Partials are a row vector that is yet to be summed: ``[width, M]``, contiguous. A lookup is a
+    matrix with any number of rows. A width of zero is known only at run time.
     """
 
     role: Role

@@ -27,6 +27,7 @@ CASES = [
     cases.Case("norm-backward", lambda d: cases.norm_backward(d, 1480, (64, 72)), 9001),
 ]
 SCHEDULES = {"pingpong": Tiling(64, 64, 1, 1, 2), "cooperative": Tiling(64, 128, 0, 2, 1)}
+SCHEDULES["overlap"] = SCHEDULES["pingpong"]._replace(overlap=1)
 
 
 def add_naps(monkeypatch):

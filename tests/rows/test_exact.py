@@ -6,9 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from rows.chats import chat, counting, sites
-from support import Rewritten, Traced, assert_same, check, error_ratios, step, tiny_llama
+from support import Rewritten, Traced, assert_same, check, error_ratios, fused_in, step, tiny_llama
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
+
+from coda_inductor.reparam.algebra import chunks
 
 FP64 = torch.float64
 LENGTHS, LENGTH = (384, 120, 0), 384
@@ -156,3 +158,23 @@ def test_nan_and_inf_in_dead_blocks_do_not_spread(rows, kernels):
         given = given.clone().requires_grad_()
         found.append(torch.autograd.grad(call(given), [given, *model.parameters()], weight * x))
     torch.testing.assert_close(found[1], found[0], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+def test_scattered_labels_cost_the_heads_backward_only_their_own_blocks(kernels, monkeypatch, tmp_path):
+    class Head(nn.Sequential):
+        def forward(self, x, labels):
+            return F.cross_entropy(super().forward(x), labels)
+
+    monkeypatch.setattr(chunks, "NARROWEST", 256)
+    device = "cuda" if kernels == "triton" and torch.cuda.is_available() else "cpu"
+    model = Head(nn.LayerNorm(32), nn.Linear(32, 515)).to(device)
+    x, labels = torch.randn(640, 32, device=device, requires_grad=True), torch.randint(508, 515, (640,), device=device)
+    labels[torch.arange(640) % 7 > 0] = -100
+    compiled = torch.compile(model, backend="coda", options={"coda.kernels": kernels, "coda.dump": tmp_path})
+    assert_same(step(model, x, labels, call=compiled), step(model, x, labels), 2e-5)
+    assert fused_in(tmp_path) == [{"layernorm": 1, "loss": 1}]
+    loss = compiled(x, labels)
+    with FlopCounterMode(display=False) as flops:
+        loss.backward()
+    assert flops.get_total_flops() == 2 * 2 * 128 * 32 * 515

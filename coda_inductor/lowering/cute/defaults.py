@@ -27,8 +27,15 @@ _SLOTS = ("step", "load_slots", "store_slots")
 
 # For programs that no measured tiling takes: groups of 80 or 256 columns, narrow tables, many tiles.
 _FALLBACKS = (Tiling(128, 192, 1, 2), Tiling(128, 128, 1, 2), Tiling(128, 160, 1, 2), Tiling(64, 256, 1, 2))
-_ALONG_ROWS = Tiling(64, 256, 0, 2, 1, group=8)
+_ALONG_ROWS = Tiling(64, 256, 0, 2, 1, group=16)
 """For a sum over rows. Its K is so long that the largest tile wins, though no mainloop hides its stores."""
+_SQUARE = Tiling(128, 128, 1, 2)
+"""It leaves the epilogue 64 more registers than the larger tiles do."""
+_INSTRUCTIONS = {"ndtr": 11, "tanh": 9, "erf": 20, "sigmoid": 4, "exp": 2, "constant": 0, "accumulator": 0}
+"""For each element, where that is not about one."""
+_DEPTH_PER_INSTRUCTION = 45
+"""A lone warpgroup's instruction for each element takes about as long as this much of K."""
+_LONG_DEPTH = 6144
 
 
 class Work(NamedTuple):
@@ -106,6 +113,16 @@ def ranked(work: Work) -> Iterator[Tiling]:
         yield from (tiling, tiling._replace(step=16))
 
 
+def _by_rule(program: Program, work: Work) -> list[Tiling]:
+    """For work of which the table has nothing similar."""
+    if program.is_fp8:  # The mainloop is half as long, and a peephole adds the peaks to the epilogue.
+        wide = Tiling(64, 256, 0, 1, 2) if work.depth >= _LONG_DEPTH else _FALLBACKS[0]
+        return [wide if work.depth >= _LONG_DEPTH or work.accumulators > 1 else _SQUARE]
+    counts = (sum(_INSTRUCTIONS.get(op.name, 1) for op in part.ops) + len(part.outputs) for part in program.parts)
+    outlasts_mainloop = max(counts) * _DEPTH_PER_INSTRUCTION > work.depth * work.accumulators
+    return [_SQUARE._replace(overlap=1)] * (outlasts_mainloop and work.loaded > 0 and work.waves(_SQUARE) > 2)
+
+
 def _sharing_a(placement: Placement) -> Placement:
     """The same tile, whose cluster lies along N if that leaves no tile without a neighbour."""
     tiles = sum(math.ceil(part.width / placement.columns) for part in placement.program.parts)
@@ -118,6 +135,8 @@ def plan(program: Program, rows: int | None) -> Plan:
         step = 128 // ITEMSIZE[program.parts[0].outputs[0].dtype]
         step //= 1 + program.is_fp8  # Its vectors would else cost the ring a stage.
         return Placement(program, _ALONG_ROWS._replace(step=step, store_slots=2)).plan()
-    placements = [Placement(program, tiling) for tiling in ranked(Work.of(program, rows or _UNKNOWN_ROWS))]
+    work = Work.of(program, rows or _UNKNOWN_ROWS)
+    tilings = (*map(work.fitted, _by_rule(program, work)), *ranked(work))
+    placements = [Placement(program, tiling) for tiling in tilings]
     placements = list(map(_sharing_a, placements)) if program.segmented else placements
     return next((placement for placement in placements if placement.refusal() is None), placements[-1]).plan()

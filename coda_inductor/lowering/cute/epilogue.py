@@ -34,7 +34,8 @@ class Epilogue:
             context.shared + self.placement.vector_base + context.warpgroup * self.placement.vector_bytes
         )
         worker = 0 if self.tiling.pingpong else context.warpgroup
-        self._warp = worker * WARPS + context.warp
+        self._warp = (context.warpgroup if self.placement.owners > 1 else 0) * WARPS + context.warp
+        self._phase = (tile.turn >> 1 if self.tiling.overlap else tile.turn) & 1
         self._warpgroup_row = tile.m * self.placement.rows + worker * self.tiling.rows
         self._warp_row = self._warpgroup_row + context.warp * WARP_ROWS
         self._blocks = self.tiling.rows // MMA_ROWS
@@ -46,7 +47,7 @@ class Epilogue:
             first_row=self._warp_row + (context.lane >> 2),
             first_column=index * self.placement.columns,
             tile_index=index,
-            band=tile.m * (WARPS * self.placement.workers) + self._warp,
+            band=tile.m * (WARPS * self.placement.workers) + worker * WARPS + context.warp,
             band_exists=tile.m * self.placement.rows < arguments.rows,
             ragged=is_ragged(self.part),
         )
@@ -91,7 +92,7 @@ class Epilogue:
         for step in range(self.placement.steps):
             start, block = step // self._blocks * self.tiling.step, step % self._blocks
             if self._loads:
-                cute.arch.mbarrier_wait(dsl.barrier_at(self._barrier(step)), self.tile.turn & 1)
+                cute.arch.mbarrier_wait(dsl.barrier_at(self._barrier(step)), self._phase)
             if stores:
                 cute.arch.cp_async_bulk_wait_group(self.tiling.store_slots - 1, read=True)
                 cute.arch.sync_warp()
@@ -191,9 +192,9 @@ class Epilogue:
         if name == "row":
             return {(r, c): dsl.load_float(self._vector(attribute, self.place.row(r) - self._warpgroup_row))}
         if name == "lookup":  # A tile's rows read few of its rows, so those stay in the L1 cache.
-            (operand, index), width = attribute, self.place.width
+            (operand, index), width, arguments = attribute, self.place.width, self.context.arguments
             column = dsl.smallest(self.place.first_column + (lane & 3) * 2 + even, width - 2)
-            start = self.context.arguments.addresses[operand] + Int64(Int32(index)) * Int64(width) * 4
+            start = arguments.addresses[operand] + Int64(Int32(index)) * arguments.strides[operand] * 4
             return {(r, even + i): x for i, x in enumerate(dsl.load_global_pair(start + Int64(column) * 4))}
         dtype = self.context.program.operands[attribute].dtype
         if name == "column":

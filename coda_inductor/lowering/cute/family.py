@@ -44,8 +44,8 @@ def launcher(program: Program, plan: Plan) -> Launcher:
     sizes = (torch.cuda.get_device_properties(device).multi_processor_count, tiling.group, program.shares)
     # For each operand: the axis whose stride is free (None for a vector), and the strides that make 16 bytes.
     layouts = [
-        (operand.transposed - 2, 16 // ITEMSIZE[operand.dtype]) if operand.role in ("a", "b", "tile") else (None, 1)
-        for operand in program.operands
+        (x.transposed - 2, 16 // ITEMSIZE[x.dtype]) if x.role in ("a", "b", "tile", "lookup") else (None, 1)
+        for x in program.operands
     ]
     widths = [part.width for part in program.parts for _ in part.outputs]
     ragged = [i for i, x in enumerate(program.operands) if x.role == "column" and x.width % 8]

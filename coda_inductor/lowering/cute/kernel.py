@@ -108,7 +108,7 @@ def _run(context: Context) -> None:
 
     def consumer() -> None:
         cute.arch.setmaxregister_increase(240 if heavy else 232)
-        (_take_turns if context.tiling.pingpong else _cooperate)(context)
+        _consume(context)
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
     dsl.either(context.warpgroup == 2, producer, consumer)
@@ -135,21 +135,34 @@ def _set_up(context: Context) -> None:
     cute.arch.griddepcontrol_wait()
 
 
-def _take_turns(context: Context) -> None:
-    """Ping-pong: while one warpgroup multiplies, the other runs its epilogue. Each holds a turn for either."""
-    me = context.warpgroup
+def _consume(context: Context) -> None:
+    """Both warpgroups multiply halves of one tile, or under ping-pong one multiplies while the other runs its epilogue.
+
+    They then pass a turn for the tensor cores between them, and another for the slots if they share those.
+    """
+    me, pingpong, shared = context.warpgroup, context.tiling.pingpong, context.placement.owners == 1
+    turns = [_MULTIPLY_TURN] * pingpong + [_EPILOGUE_TURN] * shared
 
     def wait(turn: int) -> None:
-        cute.arch.barrier(barrier_id=turn + me, number_of_threads=256)
+        if turn in turns:
+            cute.arch.barrier(barrier_id=turn + me, number_of_threads=256)
 
     def hand_over(turn: int) -> None:
-        cute.arch.barrier_arrive(barrier_id=turn + 1 - me, number_of_threads=256)
+        if turn in turns:
+            cute.arch.barrier_arrive(barrier_id=turn + 1 - me, number_of_threads=256)
 
-    with dsl.when(me == 1):
-        hand_over(_MULTIPLY_TURN)
-        hand_over(_EPILOGUE_TURN)
-    with schedule.Walk(context.schedule).tiles(me, 2) as tile:
+    def epilogue(part: Epilogue) -> None:
+        if shared:
+            part.fetch_tiles()
+        part.run(accumulator)
+
+    for turn in turns:
+        with dsl.when(me == 1):
+            hand_over(turn)
+    with schedule.Walk(context.schedule).tiles(*(me, 2) * pingpong) as tile:
         _fetch_vectors(context, tile)
+        if not shared:  # The first tile loads wait behind the mainloop.
+            _with_epilogue(context, tile, Epilogue.fetch_tiles)
         multiplier = mainloop.Multiplier(context, tile)
         wait(_MULTIPLY_TURN)
         multiplier.issue()
@@ -157,32 +170,17 @@ def _take_turns(context: Context) -> None:
         accumulator = multiplier.finish()
         cute.arch.cp_async_wait_group(0)
         wait(_EPILOGUE_TURN)
-
-        def epilogue(part: Epilogue) -> None:
-            part.fetch_tiles()
-            part.run(accumulator)
-
+        if not shared:
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+            if context.placement.vector_bytes:
+                _meet(context)
         _with_epilogue(context, tile, epilogue)
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        if shared:
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
         hand_over(_EPILOGUE_TURN)
-    with dsl.when((context.schedule.turns & 1) == me):  # Every turn that is handed over is taken, before anyone leaves.
-        wait(_MULTIPLY_TURN)
-        wait(_EPILOGUE_TURN)
-
-
-def _cooperate(context: Context) -> None:
-    """Both warpgroups multiply halves of one tile, which shares B. The first tile loads wait behind the mainloop."""
-    with schedule.Walk(context.schedule).tiles() as tile:
-        _fetch_vectors(context, tile)
-        _with_epilogue(context, tile, Epilogue.fetch_tiles)
-        multiplier = mainloop.Multiplier(context, tile)
-        multiplier.issue()
-        accumulator = multiplier.finish()
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
-        if context.placement.vector_bytes:
-            cute.arch.cp_async_wait_group(0)
-            _meet(context)
-        _with_epilogue(context, tile, lambda part: part.run(accumulator))
+    for turn in turns:  # Every turn that is handed over is taken, before anyone leaves.
+        with dsl.when((context.schedule.turns & 1) == me):
+            wait(turn)
 
 
 def _fetch_vectors(context: Context, tile: Tile) -> None:

@@ -46,6 +46,8 @@ class Tiling(NamedTuple):
     """Whether the epilogue's stores are the first to leave the L2 cache, which keeps A and B there for longer."""
     prefetch: int = 0
     """The stages between two bands of the epilogue's tiles that the mainloop brings into the L2 cache. 0 for none."""
+    overlap: int = 0
+    """Under ping-pong: whether each warpgroup has slots of its own, so that two epilogues can run at once."""
 
     @staticmethod
     def of(plan: Plan) -> Tiling:
@@ -71,6 +73,11 @@ class Placement:
     def workers(self) -> int:
         """The warpgroups that work on one tile."""
         return 1 if self.tiling.pingpong else 2
+
+    @property
+    def owners(self) -> int:
+        """The warpgroups that have slots of their own."""
+        return 2 if self.tiling.overlap else self.workers
 
     @property
     def cluster(self) -> int:
@@ -116,14 +123,14 @@ class Placement:
 
     @cached_property
     def stages(self) -> int:
-        rest = self._warp_bytes * WARPS * self.workers + 2 * self.vector_bytes + self._barrier_bytes
+        rest = self._warp_bytes * WARPS * self.owners + 2 * self.vector_bytes + self._barrier_bytes
         return min(_MAX_STAGES, (SHARED_BYTES - rest) // self.stage_bytes)
 
     @property
     def b_ring(self) -> int:
         return self.stages * self.rows * K_BYTES
 
-    # Each warp's slots for tile loads and stores. Under ping-pong the two warpgroups take turns on them.
+    # Each warp's slots for tile loads and stores. Under ping-pong the two warpgroups may take turns on them.
 
     @staticmethod
     def loads(part: Part) -> list[int]:
@@ -150,7 +157,7 @@ class Placement:
         return self._buffer(before, self.store_dtypes(part)[:index])
 
     def _buffer(self, before: int, dtypes: list[str]) -> int:
-        return self.stages * self.stage_bytes + (before + sum(map(self.buffer_bytes, dtypes))) * WARPS * self.workers
+        return self.stages * self.stage_bytes + (before + sum(map(self.buffer_bytes, dtypes))) * WARPS * self.owners
 
     @cached_property
     def _load_bytes(self) -> int:
@@ -192,7 +199,7 @@ class Placement:
 
     @property
     def step_barriers(self) -> int:
-        return self.steps * WARPS * self.workers if self._load_bytes else 0
+        return self.steps * WARPS * self.owners if self._load_bytes else 0
 
     @property
     def barrier_base(self) -> int:

@@ -137,8 +137,8 @@ class Epilogue:
                 summed = f"tl.sum({loaded}, 0)" if self.operands[op.attrs[0]].role == "partials" else loaded
                 return summed + "[:, None]" * (op.name == "row")
             case "lookup":
-                start = f"{self.operands[op.attrs[0]].name} + {args[0]}.to(tl.int64) * {self.part.width}"
-                return f"widen(tl.load({start} + n, {self.inside}))"
+                name = self.operands[op.attrs[0]].name
+                return f"widen(tl.load({name} + {args[0]}.to(tl.int64) * {name}_stride + n, {self.inside}))"
             case "index":
                 return "n.to(tl.float32)"
             case "round":

@@ -24,7 +24,7 @@ class Buffer(NamedTuple):
 
     @property
     def strided(self) -> bool:
-        return self.role in ("a", "b", "tile") or (self.role == "store" and self.stacked)
+        return self.role in ("a", "b", "tile", "lookup") or (self.role == "store" and self.stacked)
 
     @property
     def strides(self) -> dict[str, int]:

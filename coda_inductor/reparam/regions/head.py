@@ -12,7 +12,18 @@ from torch import Tensor
 from coda_inductor import torch_private as private
 from coda_inductor import tree
 from coda_inductor.epilogue.derivative import gradients as derive
-from coda_inductor.epilogue.language import Expr, apply, call, column_index, row, row_logsumexp, row_sum, store, tile
+from coda_inductor.epilogue.language import (
+    Expr,
+    apply,
+    call,
+    column_index,
+    gathered,
+    row,
+    row_logsumexp,
+    row_sum,
+    store,
+    tile,
+)
 from coda_inductor.epilogue.program import Formula
 from coda_inductor.epilogue.reference import value_of
 from coda_inductor.operands import Held, Linear, precise, total
@@ -20,7 +31,7 @@ from coda_inductor.reparam.algebra import linears
 from coda_inductor.reparam.algebra import norm as norms
 from coda_inductor.reparam.algebra.backward import Backward, Slope
 from coda_inductor.reparam.algebra.branches import Shares
-from coda_inductor.reparam.algebra.chunks import Chunked
+from coda_inductor.reparam.algebra.chunks import Chunked, chunks
 from coda_inductor.reparam.algebra.linears import Linears
 from coda_inductor.reparam.algebra.losses import LossTerms, Statistics
 from coda_inductor.reparam.algebra.norm import Input
@@ -33,6 +44,8 @@ from coda_inductor.reparam.runtime.order import Order
 from coda_inductor.reparam.runtime.runner import Results, Runner
 from coda_inductor.reparam.runtime.skipped import watched
 from coda_inductor.tree import record
+
+Load = Callable[[Tensor], Expr]
 
 _LAZY_CHUNKS = 4
 """The fewest, or a small vocabulary's gradient would be the very tensor that lazy logits avoid."""
@@ -128,14 +141,41 @@ class LossHead(NamedTuple):
         if not tree.tensors(upstream):
             return
         backward = Backward(runner, self.input._replace(state=saved[0]), gradients, late=True)
+        only_labels = d_logits is None and carried is None and not (self.lazy or self.per_row or self.linear.adapters)
+        if only_labels and runner.blocks is not None and len(chunks(self.linear.width)) > 1:
+            return self._on_live_rows(backward, saved, d_rows)
+        return self._by_chunks(backward, saved, upstream, tile)
+
+    def _on_live_rows(self, backward: Backward, saved: Any, d_rows: Statistics) -> None:
+        """Labels may be scattered, as a masked model's are, so the rows that have a gradient are moved together."""
+        (_, *stored, statistics), gradients, dtype = saved, backward.gradients, self.linear.dtype
+        live = functools.reduce(torch.logical_or, (gradient != 0 for gradient in tree.tensors(d_rows)))
+        order = Order.live_first(live)
+        live, n = order.sort(live), order.sort(norms.normalised(backward.input, dtype).to(dtype))
+        n = n.where(live[:, None], 0.0)
+        labels, statistics, d_rows = tree.replace((self.labels, statistics, d_rows), Tensor, order.sort)
+        own = Gradients([x for x in tree.tensors(self.linear) if gradients.wants(x)] + [n] * backward.reaches_input)
+        inner = Backward(backward.runner.where_nonzero([live]), Input(n), own)
+        load = functools.partial(gathered, rows=order.origin)
+        region = self._replace(input=inner.input, labels=labels)
+        region._by_chunks(inner, (None, *stored, statistics), (None, d_rows, None), load)
+        for operand in tree.tensors(self.linear):
+            gradients.add(operand, own.take(operand))
+        if (dn := own.take(n)) is not None and self.input.norm is None:
+            gradients.add(self.input.x, order.unsort(dn))
+        elif dn is not None:
+            backward.finish(order.unsort(dn))
+
+    def _by_chunks(self, backward: Backward, saved: Any, upstream: Any, load: Load) -> None:
+        """`load` reads a slice of the stored logits."""
+        d_logits, d_rows, carried = upstream
         chunked, x = Chunked(backward, self.linear, _LAZY_CHUNKS if self.lazy else 1), self.input.x
         # Starting from zeros makes the first chunk's program that of the middle ones.
         if carried is None and len(chunked.spans) > 2 and backward.reaches_input:
             carried = precise(x.new_zeros(x.shape))
         for span in chunked.spans:
-            d_weight, *others = chunked.through(
-                span, functools.partial(self._slope, backward, span, saved, d_logits, d_rows)
-            )
+            slope = functools.partial(self._slope, backward, span, saved, d_logits, d_rows, load)
+            d_weight, *others = chunked.through(span, slope)
             if span is chunked.spans[-1]:
                 backward.input_gradient(carried)
                 break
@@ -173,14 +213,14 @@ class LossHead(NamedTuple):
         )
 
     def _slope(
-        self, backward: Backward, span: slice, saved: Any, d_logits: Tensor | None, d: Statistics, piece: Linear
+        self, backward: Backward, span: slice, saved: Any, d_logits: Any, d: Statistics, load: Load, piece: Linear
     ) -> tuple[Slope, Shares]:
         _, stored, stored_z, statistics = saved
         if self.lazy:
             z, logits = (x.round(piece.dtype) for x in self._logits(backward.runner, backward.input, piece))
         else:
-            logits = tile(stored[:, span])
-            z = logits if stored_z is None else tile(stored_z[:, span])
+            logits = load(stored[:, span])
+            z = logits if stored_z is None else load(stored_z[:, span])
         loads = [row(vector) for vector in self.per_row]
         scores, shares = self._scores(logits, loads), []
         if d.logsumexp is not None or d.negentropy is not None:

@@ -33,8 +33,8 @@ class _Permute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, there: Tensor, back: Tensor) -> Tensor:
         ctx.save_for_backward(back)
-        return rows[there]
+        return rows.index_select(0, there)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient[ctx.saved_tensors[0]], None, None
+        return gradient.index_select(0, ctx.saved_tensors[0]), None, None

@@ -198,7 +198,8 @@ def test_experts(family, kernels):
 
 @pytest.mark.parametrize("family", sweep(["qwen2_moe", "gpt2", "gemma2", "phi3"], quick=["qwen2_moe", "gpt2"]))
 def test_other_models(family):
-    model, inputs = tiny_models.tiny_model(family), tiny_models.tiny_batch()
+    routing = {"num_experts": 4, "num_experts_per_tok": 4} if "moe" in family else {}  # or FP8 changes the choices
+    model, inputs = tiny_models.tiny_model(family, **routing), tiny_models.tiny_batch()
     found, backend = run(model, **inputs)
     assert {precision for _, precision in precisions(backend)} <= {"fp8", "fp8-scores", "fp8-size"}
     assert in_fp8(backend).count("residual") == 4

@@ -98,28 +98,13 @@ def test_every_operation_compiles_for_hopper(compile_case, family, name):
     assert_fits_and_does_not_spill(compile_case(name, family, 90, rows), 90)
 
 
-@pytest.mark.parametrize(
-    ("capability", "name", "rows"),
-    [
-        (80, "1B-qkv_backward", None),
-        (80, "8B-qkv_rope", None),
-        (86, "1B-swiglu", None),
-        (89, "1B-swiglu_backward", None),
-        (90, "1B-head_backward", 1),
-        (90, "1B-out_residual", 512),
-        (100, "1B-out_residual", None),
-        (100, "1B-swiglu", None),
-        (103, "1B-down_residual", None),
-        (120, "1B-head", None),
-    ],
-)
-def test_triton_fits_other_gpus_and_row_counts(compile_case, capability, name, rows):
-    assert_fits_and_does_not_spill(compile_case(name, "triton", capability, rows), capability)
+@pytest.mark.parametrize(("name", "rows"), [("1B-head_backward", 1), ("1B-out_residual", 512)])
+def test_triton_fits_other_row_counts(compile_case, name, rows):
+    assert_fits_and_does_not_spill(compile_case(name, "triton", 90, rows), 90)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("name", [*(case.name for case in cases.FULL_SIZE), *grouped.NAMES])
-@pytest.mark.parametrize("capability", [capability for capability in SHARED_KIB if capability != 90])
+@pytest.mark.parametrize("capability", sweep([80, 86, 89, 100, 103, 110, 120], quick=[80, 86, 89, 100, 103, 120]))
 def test_every_shipped_program_fits_every_other_gpu(compile_program, capability, name):
     if capability == 110 and binaries.triton.__version__.startswith("3.6."):
         pytest.skip("this Triton's ptxas has no sm_110")

@@ -197,3 +197,18 @@ def test_gelu_errs_far_less_than_its_rounding(device):
     ((found,),) = run(Target.on(x.device, "triton"), [store(cases.gelu(tile(x)), torch.float32)])
     exact = x.double() * torch.erfc(-x.double() * 0.5**0.5) / 2
     torch.testing.assert_close(found.double(), exact, rtol=1e-4, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["residual-ragged", "rope-64", "gated-ragged", "head", "norm-backward-ragged"])
+def test_amperes_code_runs_through_its_ptx(name, monkeypatch):
+    def for_ampere(program, tiling, aligned, _):
+        compiled = build_kernel(program, tiling, aligned, 80)
+        assert ".target sm_80" in compiled.asm["ptx"]
+        compiled.kernel = compiled.asm["ptx"].encode() + b"\0"  # The driver compiles that for this GPU.
+        return compiled
+
+    build_kernel = kernels.compiler.build
+    monkeypatch.setattr(kernels.compiler, "build", for_ampere)
+    program, operands = BY_NAME[name].build("cuda", 2100)
+    cases.check(program, operands, kernels.plan(program, 16384, 80))

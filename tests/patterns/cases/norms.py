@@ -188,7 +188,7 @@ def rms_with_a_shift(t):
     return F.linear(rms(t.x, t.gain) + t.shift, t.w)
 
 
-@case(declined="rmsnorm:norm-feeds-no-linear")
+@case("rmsnorm")
 def gain_after_the_shift(t):
     return F.linear((F.rms_norm(t.x, (8,)) + t.shift) * t.gain, t.w)
 

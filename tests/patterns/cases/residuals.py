@@ -180,7 +180,7 @@ def with_a_learned_factor_for_each_row(t):
     return t.x + F.linear(t.y, t.w) * t.gain[:, None]
 
 
-@case()
+@case("residual")
 def with_a_factor_for_each_sequence_and_column(t):
     return t.x + F.linear(t.y, t.w) * t.x[:, :1]
 

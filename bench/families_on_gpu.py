@@ -12,10 +12,12 @@ import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.contenders import launches
 from bench.tasks import TASKS
@@ -45,7 +47,9 @@ def compare(name: str, device: str) -> tuple[float, Counter[str], Counter[str]]:
 
         own = copy.deepcopy(model).bfloat16().to(device, dtype)
         call = torch.compile(own, **settings) if settings else own
-        return step(own, call=call, **{key: moved(x) for key, x in batch.items()})
+        # Eager could leave cuDNN a plan for other strides, which PyTorch would use again.
+        with nullcontext() if settings else sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return step(own, call=call, **{key: moved(x) for key, x in batch.items()})
 
     torch.compiler.reset()
     with tempfile.TemporaryDirectory() as dump:

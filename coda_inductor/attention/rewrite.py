@@ -118,7 +118,7 @@ class _Plan:
             if self.settings.cudagraphs and mask.recipe is None and q.is_cuda:
                 raise Refusal(codes.CUDA_GRAPHS, "CUDA graphs are on, and the mask is an input or is made from one")
             mask.readers.append((scope, call))
-        elif _needs_our_op(call, provider):
+        elif _needs_our_op(call, provider) or (cudnn and _gets_a_strided_gradient(call.node)):
             self.fixed.append((scope, call, attend, ([], name, [], int(cudnn))))
         elif not _is_served(call.node, call):
             self.fixed.append((scope, call, attend_unmasked, (route is Route.CAUSAL,)))
@@ -135,6 +135,17 @@ def _needs_our_op(call: Call, provider: str) -> bool:
     q, v = call.query.value, call.value.value
     may_grow = not isinstance(q.numel(), int) and flash4.runs_on(q.device) and not call.form.dropout
     return bool(provider != _PYTORCH or may_grow or call.form.cap or call.sinks or not equal(q.shape[3], v.shape[3]))
+
+
+def _gets_a_strided_gradient(node: Node) -> bool:
+    """Whether it is joined to something else, as in Flux's single blocks. Our op makes that gradient contiguous.
+
+    PyTorch keeps cuDNN's plans under a key that lacks the gradient's strides (pytorch#191576), so calls of one size
+    must agree on those.
+    """
+    readers = [(reader, spell(reader).name) for reader in node.users] if example(node).requires_grad else []
+    views = (reader for reader, name in readers if name in ("permute", "reshape", "cast"))
+    return any(name in ("cat", "stack") for _, name in readers) or any(map(_gets_a_strided_gradient, views))
 
 
 def _provider(call: Call, name: str, cudnn: bool) -> str:

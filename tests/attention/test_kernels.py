@@ -91,3 +91,11 @@ def test_flex_attention_compiles_inside_our_op(name, monkeypatch):
         expected = differentiated(SPELLINGS[name], tensors, mask=mask)
         assert_close(differentiated(fused, tensors, mask=mask), expected, rtol=1e-4, atol=1e-4)
     assert choice.ran == {"flex-attention": 4}
+
+
+@pytest.mark.parametrize("keys", [13, 16])
+def test_a_bias_whose_heads_come_last_in_memory_gets_aligned_rows(keys):
+    bias = torch.randn(keys, keys, 4).permute(2, 0, 1)[None]
+    mask = dense.band(keys, keys, False, 0, CPU)._replace(biases=[bias]).additive(torch.empty(1, keys))
+    assert (mask.stride(3), mask.stride(2) % 8) == (1, 0)
+    assert torch.equal(mask, bias)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from coda_inductor.attention import ops
 from coda_inductor.attention.inserted import attend, attend_one_query, attend_unmasked, classify
+from coda_inductor.attention.kernels import cuda
 from coda_inductor.graph.nodes import example
 
 EXACT = {"rtol": 1e-11, "atol": 1e-11}
@@ -348,3 +349,13 @@ def test_keys_repeated_without_a_gradient_get_none():
     backend = Rewriter()
     torch.compile(function, backend=backend, fullgraph=True)(q, k, v, mask_of("causal")).sum().backward()
     assert (backend.outcomes(), k.grad is None, v.grad is None) == (["fused"], True, False)
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_cudnn_gets_no_gradient_that_is_a_slice(joined, monkeypatch):
+    def block(q, k, v):
+        out = F.scaled_dot_product_attention(*(q.transpose(1, 2),) * 3).transpose(1, 2).flatten(2)
+        return torch.cat((out if joined else out.sin(), k.flatten(2), v.flatten(2)), 2)
+
+    monkeypatch.setattr(cuda, "prefers_cudnn", lambda device: True)
+    assert [node.target for node in inserted(agrees(block, operands(N)))] == [attend] * joined

@@ -98,13 +98,25 @@ def test_every_operation_compiles_for_hopper(compile_case, family, name):
     assert_fits_and_does_not_spill(compile_case(name, family, 90, rows), 90)
 
 
-@pytest.mark.parametrize(("name", "rows"), [("1B-head_backward", 1), ("1B-out_residual", 512)])
-def test_triton_fits_other_row_counts(compile_case, name, rows):
-    assert_fits_and_does_not_spill(compile_case(name, "triton", 90, rows), 90)
+@pytest.mark.parametrize(
+    ("capability", "name", "rows"),
+    [
+        (86, "1B-swiglu", None),
+        (89, "1B-swiglu_backward", None),
+        (90, "1B-head_backward", 1),
+        (90, "1B-out_residual", 512),
+        (100, "1B-out_residual", None),
+        (100, "1B-swiglu", None),
+        (103, "1B-down_residual", None),
+        (120, "1B-head", None),
+    ],
+)
+def test_triton_fits_other_gpus_and_row_counts(compile_case, capability, name, rows):
+    assert_fits_and_does_not_spill(compile_case(name, "triton", capability, rows), capability)
 
 
 @pytest.mark.parametrize("name", [*(case.name for case in cases.FULL_SIZE), *grouped.NAMES])
-@pytest.mark.parametrize("capability", sweep([80, 86, 89, 100, 103, 110, 120], quick=[80, 86, 89, 100, 103, 120]))
+@pytest.mark.parametrize("capability", sweep([80, 86, 89, 100, 103, 110, 120], quick=[80]))
 def test_every_shipped_program_fits_every_other_gpu(compile_program, capability, name):
     if capability == 110 and binaries.triton.__version__.startswith("3.6."):
         pytest.skip("this Triton's ptxas has no sm_110")
@@ -134,7 +146,8 @@ def test_a_pass_moves_its_tiles_in_16_byte_vectors(compile_case, name):
     accesses = set(re.findall(r"(?:ld|st)\.global\S*", compiled.ptx))
     # Tiles are bf16 here. What moves in single words are the fp32 values of rows.
     assert accesses - {"ld.global.b32", "st.global.b32"} == {"ld.global.v4.b32", "st.global.v4.b32"}
-    listed = 3 if "loss" in name else 0  # A pass that skips reads the count, a live block and a dead one.
+    # The loss's pass reads the count of live blocks, a live one, a dead one, and where each row's logits lie.
+    listed = 4 if "loss" in name else 0
     assert compiled.ptx.count("ld.global.b32") <= 8 + listed
     assert not binaries.spills(compiled.sass.splitlines())
 

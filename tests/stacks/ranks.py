@@ -135,7 +135,8 @@ def main():
         return model
 
     start = tiny_llama(num_hidden_layers=1)
-    assert_same(in_fp8(fsdp, share), in_fp8(layers_alone, ids), 0.01)
+    found, (first, second) = in_fp8(fsdp, share), (in_fp8(layers_alone, own) for own in ids.chunk(2))
+    assert_same(found, {name: (x + second[name]) / 2 for name, x in first.items()}, 2e-5)  # Each rank has its scales.
     dist.destroy_process_group()
 
 

@@ -55,7 +55,10 @@ class Dense(NamedTuple):
         keys = k.shape[1]
         added = self.fill.added(self.keep(keys), self.biases, k.dtype)
         added = added if lowest is None or self.as_given else added.clamp_(min=lowest)
-        return F.pad(added, (0, -keys % _ALIGNMENT))[..., :keys] if keys % _ALIGNMENT else added.contiguous()
+        if not keys % _ALIGNMENT:
+            return added.contiguous()
+        # Padding it would keep the layout of a bias whose heads come last in memory, as T5's do.
+        return added.new_zeros(*added.shape[:-1], keys + -keys % _ALIGNMENT)[..., :keys].copy_(added)
 
     def of(self, batch: int, rows: Any) -> Dense:
         """For some queries of one sequence."""

@@ -120,7 +120,9 @@ def _by_rule(program: Program, work: Work) -> list[Tiling]:
         return [wide if work.depth >= _LONG_DEPTH or work.accumulators > 1 else _SQUARE]
     counts = (sum(_INSTRUCTIONS.get(op.name, 1) for op in part.ops) + len(part.outputs) for part in program.parts)
     outlasts_mainloop = max(counts) * _DEPTH_PER_INSTRUCTION > work.depth * work.accumulators
-    return [_SQUARE._replace(overlap=1)] * (outlasts_mainloop and work.loaded > 0 and work.waves(_SQUARE) > 2)
+    return [_SQUARE._replace(overlap=1, load_slots=4)] * (
+        outlasts_mainloop and work.loaded > 0 and work.waves(_SQUARE) > 2
+    )
 
 
 def _sharing_a(placement: Placement) -> Placement:

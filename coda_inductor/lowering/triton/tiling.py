@@ -151,8 +151,8 @@ def _streaming(program: Program, tiling: Tiling, period: int, capability: int) -
 
 def _pass(program: Program, period: int) -> Tiling:
     """Wide, flat tiles: whole cache lines, and few partial sums in a row. Work on columns wants tall ones."""
-    tall = any(output.by_columns or output.transposed for output in program.outputs)
-    elements, widest = (8192, 128) if tall else (2048, 1024)
+    summed, transposes = (any(getattr(x, kind) for x in program.outputs) for kind in ("by_columns", "transposed"))
+    elements, widest = (8192, 128) if transposes or (summed and period > 1) else (4096, 64) if summed else (2048, 1024)
     narrowest = max(16, _power_of_two(period))
 
     def cost(lanes: int) -> float:
@@ -161,7 +161,7 @@ def _pass(program: Program, period: int) -> Tiling:
 
     lanes = min((narrowest << i for i in range(max(widest // narrowest, 1).bit_length())), key=cost)
     rows = min(max(elements // lanes, 1), BLOCK if program.skips else elements)
-    rows = BLOCK if any(output.transposed for output in program.outputs) else rows
+    rows = BLOCK if transposes else rows
     return Tiling(rows, lanes // period * period, lanes, lanes, warps=min(max(rows * lanes // 1024, 4), 16))
 
 

@@ -82,6 +82,7 @@ def test_a_compiled_forward_fills_a_cache_and_decodes_from_it(cache):
 
 
 @pytest.mark.parametrize("dtype", sweep([torch.float32, torch.bfloat16], quick=[torch.bfloat16]), ids=str)
+@pytest.mark.long
 def test_a_real_model_says_what_it_says_in_eager(dtype):
     model, tokenizer = pretrained(CHAT, dtype)
     chats = [[{"role": "user", "content": text}] for text in ("Why is the sky blue?", "Write two lines about a ferry.")]

@@ -34,6 +34,7 @@ def test_the_version(command):
     assert (status, out.startswith("coda-inductor 0.")) == (0, True)
 
 
+@pytest.mark.long
 def test_all_flags_on_a_4_bit_checkpoint(command, configured, tmp_path):
     folder = configured(num_hidden_layers=1, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
     flags = ("--lora", 8, "--padding", "exact", "--checkpointing", "--dtype", "BF16", "--dump", tmp_path / "dump")

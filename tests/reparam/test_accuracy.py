@@ -63,6 +63,7 @@ def test_logits_with_a_large_offset_cost_no_parameter_its_accuracy():
     assert max(map(statistics.geometric_mean, ratios.values())) <= 2
 
 
+@pytest.mark.long
 def test_the_median_gradient_is_as_exact_as_eagers():
     """On one predictable text a few tokens decide, and the ratio swings from 0.5 to 1.3. So a batch holds many."""
     model, tokenizer = pretrained(NAME, torch.bfloat16)

@@ -127,6 +127,7 @@ def test_the_pass_is_told_of_overridden_cuda_graphs(monkeypatch, forced, mode):
     assert told == [forced]
 
 
+@pytest.mark.long
 def test_what_pytorch_saves_is_right_in_another_process(tmp_path):
     """With a gradient through the logits, and with a write to them, neither of which a wrapper is there for."""
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[1])}
@@ -146,6 +147,7 @@ def saved_values(compiled):
 
 
 @on_the_cpu
+@pytest.mark.long
 def test_a_selective_checkpoint_saves_what_its_policy_says(coda):
     def saving(*names, every=1):
         def contexts():

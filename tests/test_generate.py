@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
-from support import Rewritten, Traced, error, llama_counts, pretrained, sweep, tiny_llama
+from support import Rewritten, Traced, error, llama_counts, pretrained, tiny_llama
 from torch._inductor.utils import run_and_get_code
 
 from coda_inductor.lowering import op
@@ -81,7 +81,7 @@ def test_a_compiled_forward_fills_a_cache_and_decodes_from_it(cache):
     assert backend.fused == {"rmsnorm": 5 * graphs, "residual": 4 * graphs, "gated": 2 * graphs, "rope": 2 * graphs}
 
 
-@pytest.mark.parametrize("dtype", sweep([torch.float32, torch.bfloat16], quick=[torch.bfloat16]), ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.long
 def test_a_real_model_says_what_it_says_in_eager(dtype):
     model, tokenizer = pretrained(CHAT, dtype)

@@ -41,7 +41,7 @@ FAMILIES = {
     "gpt2": ({"n_layer": 1}, {"layernorm": 3, "activation": 1, "residual": 2}, ["loss-without-head"]),
     "gpt_neox": (ONE_LAYER, PARALLEL | {"layernorm": 3, "rope": 1}, []),
     "gptj": ({"n_layer": 1}, PARALLEL | {"rope": 1}, []),
-    "falcon": (ONE_LAYER, PARALLEL, ["rope-path"]),
+    "falcon": (ONE_LAYER, PARALLEL | {"rope": 1}, []),
     "mixtral": (ONE_LAYER, {"rmsnorm": 3, "rope": 1, "experts": 1, "residual": 2, "loss": 1}, []),
 }
 

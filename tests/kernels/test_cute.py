@@ -27,6 +27,7 @@ SCHEDULES = [
     Tiling(64, 256, 0, 2, 1, load_slots=1, store_slots=1, streaming=1),
     Tiling(128, 128, 0, 1, 2),
     Tiling(128, 128, 1, 2, 1, overlap=1),
+    Tiling(128, 128, 1, 2, 1, load_slots=4, overlap=1),
     Tiling(192, 128, 1, 1, 2, step=64, load_slots=1, store_slots=1),
     Tiling(64, 128, 1, 1, 1, step=64),
 ]

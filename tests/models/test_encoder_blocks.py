@@ -107,4 +107,5 @@ def test_an_odd_vocabulary_runs_on_cute_alone(logits):
     labels[100:400] = -100
     ratios = error_ratios(model, torch.compile(model, backend=backend), x, labels)
     assert max(ratio for name, ratio in ratios.items() if name.startswith("d ")) < 1.25
+    assert backend.fused == {"layernorm": 1, "loss": 1}
     assert {launch.family for launch in backend.results[0].launches if launch.program.a} == {"cute"}

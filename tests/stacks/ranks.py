@@ -126,6 +126,7 @@ def main():
     def in_fp8(wrap, ids):
         model, backend = copy.deepcopy(start), Traced(precision="fp8")
         found = gradients(model, wrap(model, backend), ids)
+        assert backend.fused == {"rmsnorm": 2, "residual": 2, "gated": 1, "rope": 1}
         assert all(site.fp8 for record in backend.regions for site in record.sites)
         return found
 

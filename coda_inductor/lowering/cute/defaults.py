@@ -116,13 +116,13 @@ def ranked(work: Work) -> Iterator[Tiling]:
 def _by_rule(program: Program, work: Work) -> list[Tiling]:
     """For work of which the table has nothing similar."""
     if program.is_fp8:  # The mainloop is half as long, and a peephole adds the peaks to the epilogue.
-        wide = Tiling(64, 256, 0, 1, 2) if work.depth >= _LONG_DEPTH else _FALLBACKS[0]
-        return [wide if work.depth >= _LONG_DEPTH or work.accumulators > 1 else _SQUARE]
+        if work.depth >= _LONG_DEPTH:
+            return [Tiling(64, 256, 0, 1, 2)]
+        return [_FALLBACKS[0] if work.accumulators > 1 else _SQUARE]
     counts = (sum(_INSTRUCTIONS.get(op.name, 1) for op in part.ops) + len(part.outputs) for part in program.parts)
     outlasts_mainloop = max(counts) * _DEPTH_PER_INSTRUCTION > work.depth * work.accumulators
-    return [_SQUARE._replace(overlap=1, load_slots=4)] * (
-        outlasts_mainloop and work.loaded > 0 and work.waves(_SQUARE) > 2
-    )
+    overlaps = outlasts_mainloop and work.loaded > 0 and work.waves(_SQUARE) > 2
+    return [_SQUARE._replace(overlap=1, load_slots=4)] if overlaps else []
 
 
 def _sharing_a(placement: Placement) -> Placement:

@@ -32,7 +32,8 @@ def columns_of(heads: Heads) -> range | None:
 
 
 def is_untouched(heads: Heads) -> bool:
-    return heads.grid.items == tuple((Term(j),) for j in columns_of(heads) or ()) != ()
+    columns = columns_of(heads)
+    return columns is not None and heads.grid.items == tuple((Term(j),) for j in columns)
 
 
 def shared_out(features: Node, values: Mapping[Node, Heads]) -> dict[Node, range] | None:

@@ -17,7 +17,7 @@ from coda_inductor.reparam.algebra import vectors
 from coda_inductor.reparam.algebra.norm import Input, NormState, normalised
 from coda_inductor.reparam.algebra.preparation import Preparation
 from coda_inductor.reparam.runtime.differentiable import Gradients
-from coda_inductor.reparam.runtime.reorder import Reorder
+from coda_inductor.reparam.runtime.order import Order
 from coda_inductor.reparam.runtime.rows import Rows
 from coda_inductor.reparam.runtime.runner import Runner
 
@@ -232,13 +232,10 @@ def chunk(linear: Linear, span: slice) -> Linear:
 
 def reordered(linear: Linear, order: Sequence[int]) -> Linear:
     """The layer whose features have that `order` in each group of so many. It copies the weight."""
-
-    def moved(x: Tensor) -> Tensor:
-        return Reorder.apply(x, tuple(order))
-
     weight, bias, adapters, dtype, *_ = linear
+    moved = Order.in_groups(order, linear.width, weight.device).sort
     adapters = tuple(adapter._replace(weight=moved(adapter.weight)) for adapter in adapters)
-    weight = moved(weight).t().contiguous().t() if _by_columns(weight) else moved(weight)
+    weight = moved(weight).t().contiguous().t() if _by_columns(weight) else moved(weight).contiguous()
     return Linear(weight, None if bias is None else moved(bias), adapters, dtype)
 
 

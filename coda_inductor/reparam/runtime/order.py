@@ -1,11 +1,14 @@
-"""Rows in another order, so that scattered live ones fill whole blocks. It is made on the device, with no sync."""
+"""Rows in another order, which is made on the device, with no sync."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from coda_inductor.reparam.runtime.layout import inverse
 
 
 class Order(NamedTuple):
@@ -16,9 +19,16 @@ class Order(NamedTuple):
 
     @staticmethod
     def live_first(live: Any) -> Order:
+        """So that scattered live rows fill whole blocks."""
         position, count = torch.arange(live.shape[0], device=live.device), live.cumsum(0)
         place = torch.where(live, count - 1, live.sum() + position - count)
         return Order(torch.zeros_like(place).scatter(0, place, position), place)
+
+    @staticmethod
+    def in_groups(order: Sequence[int], rows: int, device: torch.device) -> Order:
+        """Each group of so many rows takes that `order`."""
+        starts = torch.arange(0, rows, len(order), device=device)[:, None]
+        return Order(*((starts + torch.tensor(own, device=device)).flatten() for own in (order, inverse(order))))
 
     def sort(self, rows: Tensor) -> Tensor:
         return _Permute.apply(rows, self.origin, self.place)

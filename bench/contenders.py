@@ -50,6 +50,7 @@ class Contender:
     """The recipe by which torchao converts the layers to FP8."""
     layerwise: bool = False
     """Through `coda_inductor.compile`."""
+    mode: str | None = None
 
     @property
     def in_fp8(self) -> bool:
@@ -84,8 +85,9 @@ class Contender:
         if self.layerwise:
             model = coda_inductor.compile(model, **own)
         elif self.backend:
-            options = {f"coda.{name}": value for name, value in own.items()} if self.backend == "coda" else None
-            model = torch.compile(model, backend=self.backend, dynamic=False, options=options)
+            options = {f"coda.{name}": value for name, value in own.items() if self.backend == "coda"}
+            options |= torch._inductor.list_mode_options(self.mode or "default")
+            model = torch.compile(model, backend=self.backend, dynamic=False, options=options or None)
 
         def step() -> torch.Tensor:
             with patches():
@@ -162,16 +164,21 @@ CONTENDERS = {
     "eager": Contender(),
     "inductor": Contender("inductor"),
     "tuned": Contender("inductor", unmasked=True),
+    "tuned-graphs": Contender("inductor", unmasked=True, mode="reduce-overhead"),
+    "tuned-autotune": Contender("inductor", unmasked=True, mode="max-autotune"),
     "liger": Contender(liger=True),
     "torchao-rowwise": Contender("inductor", unmasked=True, torchao="rowwise"),
     "torchao-tensorwise": Contender("inductor", unmasked=True, torchao="tensorwise"),
     "coda": Contender("coda"),
     "coda-fp8": Contender("coda", precision="fp8"),
+    "coda-graphs": Contender("coda", mode="reduce-overhead"),
+    "coda-autotune": Contender("coda", mode="max-autotune"),
     "coda-tuned": Contender("coda", unmasked=True),
     "coda-mask-only": Contender("coda", disabled=tuple(kind for kind in KINDS if kind not in ATTENTION_KINDS)),
     "coda-no-mask": Contender("coda", disabled=("mask",)),
     "coda-spelled": Contender("coda", spelled=True),
     "coda-no-flash": Contender("coda", flash=False),
+    "coda-triton-no-flash": Contender("coda", kernels="triton", flash=False),
     "coda-no-rows": Contender("coda", disabled=("rows",)),
     "coda-no-experts": Contender("coda", disabled=("experts",)),
     "coda-skip": Contender("coda", padding="skip"),

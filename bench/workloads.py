@@ -286,11 +286,13 @@ class Workload:
 
 
 _1B = Workload("Llama-3.2-1B", 4, 4096)
+_8B = Workload("Llama-3-8B", 4, 2048, layers=8)
 _TINY = Workload("tiny Llama", 2, 32)
 
 WORKLOADS = {
     "1b": _1B,
-    "8b-8l": Workload("Llama-3-8B", 4, 2048, layers=8),
+    "8b-8l": _8B,
+    "8b-8l-prefill": replace(_8B, training=False),
     "1b-prefill": replace(_1B, training=False),
     "1b-ones": replace(_1B, batch="ones"),
     "1b-padded": replace(_1B, batch="padded"),

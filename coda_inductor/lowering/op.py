@@ -208,9 +208,18 @@ def evaluate(operands: Sequence[Tensor], program: str) -> list[Tensor]:
 )
 def nonzero_blocks(tensors: Sequence[Tensor], by_kernel: bool, known: Tensor | None) -> Tensor:
     """`blocks.nonzero` of contiguous vectors and matrices. Only the kernel takes a list of `known` live blocks."""
-    return _scanner()(tensors, known) if by_kernel else blocks.nonzero(tensors)
+    return _triton("blocks").nonzero(tensors, known) if by_kernel else blocks.nonzero(tensors)
+
+
+@define(
+    "(Tensor[] partials, str dtype) -> Tensor[]",
+    lambda partials, dtype: [x.new_empty(x.shape[1:], dtype=getattr(torch, dtype)) for x in partials],
+)
+def sums(partials: Sequence[Tensor], dtype: str) -> list[Tensor]:
+    """Of each of some launches' `partials` along its first axis."""
+    return _triton("sums").summed(partials, getattr(torch, dtype))
 
 
 @functools.cache
-def _scanner() -> Any:
-    return importlib.import_module("coda_inductor.lowering.triton.blocks").nonzero
+def _triton(module: str) -> Any:
+    return importlib.import_module(f"coda_inductor.lowering.triton.{module}")

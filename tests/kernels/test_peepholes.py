@@ -132,3 +132,18 @@ def test_a_biass_gradient_is_summed_by_the_pass_that_applies_the_dropout():
     launches = graphs[1].find_nodes(op="call_function", target=torch.ops.coda.launch.default)
     passes = [program for node in launches if not (program := Program.loads(node.args[1])).a]
     assert [[output.sink for output in program.outputs] for program in passes] == [["store", "column_sum"]]
+
+
+def test_returned_sums_are_finished_together():
+    def blocks(h, *parameters):
+        for gain, shift, first, bias, second in zip(*[iter(parameters)] * 5, strict=True):
+            h = h + F.linear(F.gelu(F.linear(F.layer_norm(h, (16,), gain, shift), first, bias)), second.t())
+        return (h * parameters[0]).square().sum()
+
+    shapes = [(1100, 16), *[(16,), (16,), (48, 16), (48,), (48, 16)] * 2]
+    inputs, graphs = [torch.randn(shape).div_(4).requires_grad_() for shape in shapes], []
+    found = torch.autograd.grad(torch.compile(blocks, backend=editing(graphs), fullgraph=True)(*inputs), inputs)
+    torch.testing.assert_close(found, torch.autograd.grad(blocks(*inputs), inputs), rtol=1e-4, atol=1e-3)
+    (call,) = graphs[1].find_nodes(op="call_function", target=torch.ops.coda.sums.default)
+    # The first gain has another reader, so its sum is only an addend.
+    assert sorted(x.meta["val"].dim() for x in call.args[0]) == [2] * 5 + [3] * 4

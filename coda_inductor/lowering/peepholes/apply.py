@@ -4,12 +4,13 @@ import logging
 
 from torch.fx import Graph
 
-from coda_inductor.lowering.peepholes import launches, lists, partials, reductions, scatters, slots
+from coda_inductor.lowering.peepholes import launches, lists, partials, reductions, scatters, slots, sums
 
 PEEPHOLES = {
     "table gradients summed in a small buffer": scatters.compact,
     "searches that start from a list": lists.reuse_all,
     "reductions made by an earlier launch": reductions.absorb_all,
+    "sums that share a launch": sums.gather_all,
     "launches that finish a reduction": partials.absorb_all,
     "launches that store in a slot": slots.absorb_all,
     "launches that return no list": launches.unlist_lone_results,

@@ -146,6 +146,24 @@ def list_blocks(flags: tl.tensor, blocks: tl.tensor, count: tl.tensor, each: tl.
 
 
 @_function
+def sum_columns(
+    x: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    count: tl.tensor,
+    index: tl.tensor,
+    rows: tl.constexpr,
+    lanes: tl.constexpr,
+) -> None:
+    """Stores the sums of the `index`-th run of `lanes` columns, over `count` rows."""
+    n, m = index * lanes + tl.arange(0, lanes)[None, :], tl.arange(0, rows)[:, None]
+    total = tl.full((rows, lanes), 0.0, tl.float32)
+    for start in tl.range(0, count, rows, loop_unroll_factor=4):
+        total += tl.load(x + (start + m).to(tl.int64) * width + n, (start + m < count) & (n < width), 0.0)
+    tl.store(out + n, narrow(tl.sum(total, 0)[None, :], out.dtype.element_ty), n < width)
+
+
+@_function
 def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The left and the right columns."""
     return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))

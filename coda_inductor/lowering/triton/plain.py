@@ -1,0 +1,50 @@
+"""Kernels that are no epilogue programs: they have no tiling, and few variants."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from coda_inductor import torch_private as private
+from coda_inductor.lowering.triton import compiler, device, kernel
+from coda_inductor.lowering.triton.tiling import VECTOR_BYTES
+
+
+class Plain(NamedTuple):
+    source: kernel.Source
+    types: dict[str, str]
+    """Of its parameters."""
+    aligned: tuple[int, ...] = ()
+    """The positions of those that are multiples of 16."""
+
+    @staticmethod
+    def of(name: str, types: dict[str, str], lines: list[str], aligned: tuple[int, ...] = ()) -> "Plain":
+        return Plain(kernel.module(name, list(types), lines), types, aligned)
+
+    def build(self, capability: int) -> Any:
+        hints = {(i,): [["tt.divisibility", VECTOR_BYTES]] for i in self.aligned}
+        typed = ASTSource(compiler.load(self.source), self.types, attrs=hints)
+        return triton.compile(typed, target=GPUTarget("cuda", capability, 32), options={"num_warps": 4})
+
+    def launcher(self, index: int) -> Callable[..., None]:
+        """For the device of that `index`. It takes the number of blocks, and then the parameters."""
+        if device.INTERPRETED:
+            return lambda grid, *arguments: compiler.load(self.source)[grid,](*arguments)
+        major, minor = torch.cuda.get_device_capability(index)
+        compiled = self.build(10 * major + minor)
+        return lambda grid, *arguments: compiled[grid, 1, 1](*arguments, stream=private.current_raw_stream(index))
+
+
+def pointer(tensor: torch.Tensor) -> Any:
+    """Given a tensor, Triton would ask the driver about its address."""
+    return tensor if device.INTERPRETED else tensor.data_ptr()
+
+
+def allocator(like: torch.Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """Takes sizes, strides and a dtype. The device of `like` is the current one."""
+    if like.is_cuda:
+        return private.empty_strided_on_gpu
+    return lambda sizes, strides, dtype: like.new_empty_strided(sizes, strides, dtype=dtype)

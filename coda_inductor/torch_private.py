@@ -20,6 +20,13 @@ def cache_directory() -> str:
     return cache_dir()
 
 
+def triton_cache_directory(device: int) -> str:
+    """Triton's cache, once Inductor has loaded a kernel for that device."""
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    return triton_cache_dir(device)
+
+
 def in_a_worker(function: Callable[..., None], *arguments: Any) -> Future[None] | None:
     """Calls it in one of Inductor's compiling processes, if there are any."""
     from torch._inductor.async_compile import AsyncCompile, get_compile_threads

@@ -4,7 +4,7 @@ import logging
 
 from torch.fx import Graph
 
-from coda_inductor.lowering.peepholes import launches, lists, partials, reductions, scatters, slots, sums
+from coda_inductor.lowering.peepholes import ahead, launches, lists, partials, reductions, scatters, slots, sums
 
 PEEPHOLES = {
     "table gradients summed in a small buffer": scatters.compact,
@@ -22,3 +22,4 @@ log = logging.getLogger(__name__)
 
 def apply(graph: Graph) -> None:
     log.info("edits of Inductor's graph: %s", {name: edit(graph) for name, edit in PEEPHOLES.items()})
+    ahead.start_all(graph)

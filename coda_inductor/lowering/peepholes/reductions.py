@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from coda_inductor import torch_private as private
 from coda_inductor.epilogue.program import Op
-from coda_inductor.lowering.choice import HOPPER, family, start_compiling
+from coda_inductor.lowering.choice import HOPPER, family
 from coda_inductor.lowering.peepholes.launches import LAUNCH, Call, call_of, insert, pin_strides, producer
 from coda_inductor.torch_private import value
 
@@ -18,10 +18,7 @@ Holder = tuple[Call, int, tuple[Op, ...], int]
 
 
 def absorb_all(graph: Graph) -> int:
-    moved = sum(map(_absorb, graph.find_nodes(op="call_function", target=LAUNCH)))
-    for call in map(call_of, graph.find_nodes(op="call_function", target=LAUNCH) if moved else ()):
-        start_compiling(call.program, call.plan)
-    return moved
+    return sum(map(_absorb, graph.find_nodes(op="call_function", target=LAUNCH)))
 
 
 def _absorb(node: Node) -> bool:

@@ -17,7 +17,7 @@ from coda_inductor.lowering.plan import MOST_SUMS
 from coda_inductor.torch_private import value
 
 _aten = torch.ops.aten
-_VIEWS = (_aten.view.default, _aten.reshape.default, _aten.permute.default, _aten.alias.default)
+_MOVES = (_aten.view.default, _aten.reshape.default, _aten.permute.default, _aten.alias.default, _aten.cat.default)
 _MOST_BYTES = 2**26
 """Of partial results that wait for their launch."""
 _WIDTH_MULTIPLE = 16
@@ -54,13 +54,13 @@ def _returned(node: Any) -> _Sum | None:
     casts = [user for user in node.users if user.target is torch.ops.prims.convert_element_type.default]
     steps = [node, *casts] if len(node.users) == 1 else [node]
     fits = width and width % _WIDTH_MULTIPLE == 0 and value(steps[-1]).dtype.itemsize in (2, 4)
-    readers = (reader for reader in _readers(steps[-1]) if reader.target not in _VIEWS)
+    readers = (reader for reader in _readers(steps[-1]) if reader.target not in _MOVES)
     return _Sum(item, steps) if fits and all(reader.op == "output" for reader in readers) else None
 
 
 def _readers(node: Node) -> list[Node]:
-    """Through views."""
-    return [each for user in node.users for each in (user, *(_readers(user) if user.target in _VIEWS else ()))]
+    """Through those that only move elements."""
+    return [each for user in node.users for each in (user, *(_readers(user) if user.target in _MOVES else ()))]
 
 
 def _gather(batch: list[_Sum]) -> int:
@@ -71,9 +71,9 @@ def _gather(batch: list[_Sum]) -> int:
         call = insert(graph, torch.ops.coda.sums.default, *arguments, example=results)
         items = [insert(graph, operator.getitem, call, i, example=result) for i, result in enumerate(results)]
     pin_strides(call)
+    for early in sorted({reader for each in batch for reader in _readers(each.steps[-1]) if reader < last}):
+        last.prepend(early)
     for each, item in zip(batch, items, strict=True):
-        for view in (reader for reader in _readers(each.steps[-1]) if reader.op != "output"):
-            graph.output_node().prepend(view)
         each.steps[-1].replace_all_uses_with(item)
         for step in reversed(each.steps):
             graph.erase_node(step)

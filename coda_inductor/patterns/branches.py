@@ -7,7 +7,7 @@ from torch.fx import Node
 from coda_inductor.findings import Refusal
 from coda_inductor.graph.barriers import at, check
 from coda_inductor.graph.codes import DETACH
-from coda_inductor.graph.nodes import example
+from coda_inductor.graph.nodes import describe, example
 from coda_inductor.graph.survey import Survey
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.elementwise import differentiated
@@ -45,6 +45,13 @@ def _check_gradients(branch: Branch) -> None:
                 raise Refusal(DETACH, f"the result of {at(layer.output)} is only compared")
 
 
+def _is_attended(survey: Survey, node: Node) -> bool:
+    """Whether only an attention reads it, through views."""
+    while (reader := survey.sole_reader(node)) is not None and survey[reader].name in ("reshape", "permute"):
+        node = reader
+    return reader is not None and describe(reader) == "scaled_dot_product_attention"
+
+
 class Branches:
     def __init__(self, survey: Survey, norms: Norms, ledger: Ledger) -> None:
         self._survey, self._ledger = survey, ledger
@@ -80,7 +87,9 @@ class Branches:
                     taken.update(found.layers)
 
         for layer, parts in split.items():
-            rest = parts if any(piece in taken for piece in parts) else [layer]
+            # Attention wants each of q, k and v contiguous, and their gradients would be joined by a copy.
+            attended = parts and all(piece not in flaws and _is_attended(survey, piece.output) for piece in parts)
+            rest = parts if attended or any(piece in taken for piece in parts) else [layer]
             branches += [Plain(part) for part in rest if part not in taken]
         return sorted(branches + special, key=lambda branch: survey.position[branch.layers[0].output])
 

@@ -57,7 +57,7 @@ def shipped(sizes: Shape) -> dict[str, Launch]:
         region = Experts(Input(x), routing, halves, swiglu, tail, None, Layout(x.shape, BF16))
         (y,) = region.apply(Runner(Target("reference", None))).values
         torch.autograd.grad(y, (x, weights, first, last), torch.empty_like(y))
-    return dict(zip(NAMES, launches, strict=False))
+    return dict(zip(NAMES, (launch for launch in launches if launch.program.a), strict=False))
 
 
 def choices(sizes: Shape, skewed: bool, device: str) -> Tensor:

@@ -48,3 +48,20 @@ def routing(tokens, experts=4, per_token=2, dtype=torch.float64, device="cpu"):
     """Each token's experts, and their weights."""
     weights, chosen = torch.rand(tokens, experts, device=device).topk(per_token)
     return chosen, weights.to(dtype).requires_grad_()
+
+
+class Alternating(Routed):
+    """As gpt-oss: gate and up take turns in one layer's columns, and both layers have biases."""
+
+    def __init__(self, experts=4, width=16, inner=24):
+        nn.Module.__init__(self)
+        shapes = [(width, 2 * inner), (inner, width)]
+        self.both, self.down = (nn.Parameter(torch.randn(experts, *x) * x[0] ** -0.5) for x in shapes)
+        self.both_bias, self.down_bias = (nn.Parameter(torch.randn(experts, x[1])) for x in shapes)
+
+    def forward(self, x, chosen, weights):
+        expert, order = chosen.flatten().sort(stable=True)
+        ends, token = self.ends(chosen), order // chosen.shape[1]
+        both = grouped_mm(x[token], self.both, ends) + self.both_bias[expert]
+        y = grouped_mm(self.activation(both[..., ::2], both[..., 1::2]), self.down, ends) + self.down_bias[expert]
+        return torch.zeros_like(x).index_add(0, token, y * weights.view(-1)[order][:, None])

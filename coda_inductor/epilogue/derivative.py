@@ -42,6 +42,7 @@ _RULES: dict[str, Rule] = {
     "where": lambda g, out, c, x, y: (None, _only(c, g), call("where", c, 0.0, g)),
     "lookup": lambda g, out, index: (None,),
     "round": lambda g, out, x: (g,),
+    "unpack": lambda g, out, bits: (None,),
     # Both are symmetric linear maps, so each is its own transpose.
     "partner": lambda g, out, x: (Expr("partner", (g,), out.attrs),),
     "group_sum": lambda g, out, x: (Expr("group_sum", (g,), out.attrs),),

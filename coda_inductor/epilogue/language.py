@@ -4,8 +4,8 @@
 >>> program, operands = build([store(h, x.dtype), store(h * column(gain), x.dtype), row_sum(h * h)])  # doctest: +SKIP
 
 CODA's five primitives are: maps (operators, `call`, `partner`), vectors (`row`, `column`, `per_sample`), tiles
-(`tile`, `table`, `gathered`, `store`), reductions (`row_sum`, `column_sum`, `sample_sum`, `group_sum`, `row_peak`,
-`column_peak`) and online state (`row_logsumexp`).
+(`tile`, `table`, `gathered`, `alternate_tiles`, `store`, `store_alternately`), reductions (`row_sum`, `column_sum`,
+`sample_sum`, `group_sum`, `row_peak`, `column_peak`) and online state (`row_logsumexp`).
 """
 
 from __future__ import annotations
@@ -104,6 +104,13 @@ def tile(matrix: Tensor) -> Expr:
     return Expr("tile", tensors=(matrix,))
 
 
+def alternate_tiles(matrix: Tensor) -> tuple[Expr, Expr]:
+    """The even and the odd columns of a contiguous 16-bit matrix that is twice as wide as the output."""
+    pairs = tile(matrix.view(torch.float32))
+    even, odd = (Expr("unpack", (pairs,), (dtype_name(matrix.dtype), i)) for i in range(2))
+    return even, odd
+
+
 def table(matrix: Tensor) -> Expr:
     """A matrix with the output's rows, whose columns repeat along the output's."""
     return Expr("table", tensors=(matrix,))
@@ -152,6 +159,11 @@ def store(value: Expr, dtype: torch.dtype, *, scratch: bool = False, transposed:
     A `transposed` matrix has a column for each row, and then zeros to the end of a block.
     """
     return Result("store", value, dtype, scratch, transposed)
+
+
+def store_alternately(even: Expr, odd: Expr, dtype: torch.dtype, *, scratch: bool = False) -> Result:
+    """The inverse of `alternate_tiles`. The result is to be viewed as `dtype`."""
+    return store(Expr("pack", (even, odd), (dtype_name(dtype),)), torch.float32, scratch=scratch)
 
 
 def row_sum(value: Expr) -> Result:

@@ -16,6 +16,8 @@ column         operand                     ``operand[n]``
 lookup         operand                     ``operand[i, n]``, for its argument ``i``, a row vector
 index                                      ``n``
 round          dtype                       its argument, rounded to nearest even in that dtype
+pack           dtype                       the bits of its two arguments in that 16-bit dtype, the first one lower
+unpack         dtype, i                    the i-th of the two numbers whose bits its argument holds
 partner        distance, span, period      its argument at the column that `Pairing` pairs with ``n``
 group_sum      period                      the sum of its argument over the group of columns that holds ``n``
 argument       i                           only in a `Formula`: the formula's i-th input

@@ -159,6 +159,11 @@ class _Reader:
                 return torch.arange(self.part.width, device=self.device).to(self.dtype)[None, :]
             case "round":
                 return rounded(args[0], getattr(torch, op.attrs[0]))
+            case "pack":
+                halves = [x.expand(self.shape).to(getattr(torch, op.attrs[0])) for x in args]
+                return torch.stack(halves, -1).flatten(1).view(torch.float32)
+            case "unpack":
+                return args[0].contiguous().view(getattr(torch, op.attrs[0]))[:, op.attrs[1] :: 2].float()
             case "partner":
                 distance, span, period = Pairing(*op.attrs)
                 groups = self._groups(args[0], period)

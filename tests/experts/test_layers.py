@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from routed import Routed, grouped_mm, routing
+from routed import Alternating, Routed, grouped_mm, routing
 from support import Rewritten, Traced, assert_same, check, error_ratios, step
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -202,8 +202,9 @@ def test_a_checkpoint_follows_its_policy(keeps_products):
     assert (backend.fused, saved_widths(backend, 600)) == ({"experts": 1}, [24, 24] * keeps_products)
 
 
-def test_one_graph_serves_every_length():
-    model, backend = Routed().double(), Traced()
+@pytest.mark.parametrize("layer", [Routed, Alternating])
+def test_one_graph_serves_every_length(layer):
+    model, backend = layer().double(), Traced()
     compiled = torch.compile(model, backend=backend, dynamic=True, fullgraph=True)
     for tokens in (40, 3, 333):
         given = inputs(tokens)
@@ -212,13 +213,30 @@ def test_one_graph_serves_every_length():
 
 
 @pytest.mark.parametrize("kernels", ["reference", "triton"])
-def test_bf16_is_as_exact_as_eager(kernels):
+@pytest.mark.parametrize("layer", [Routed, Alternating])
+def test_bf16_is_as_exact_as_eager(layer, kernels):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model, backend = Routed().to(device, torch.bfloat16), Rewritten(kernels=kernels)
+    model, backend = layer().to(device, torch.bfloat16), Rewritten(kernels=kernels)
     given = [x.detach().to(device).requires_grad_(x.requires_grad) for x in inputs(150, torch.bfloat16)]
     ratios = error_ratios(model, torch.compile(model, backend=backend), *given)
     assert max(ratios.values()) <= 1.25, ratios
     assert [site.kernel for site in backend.results[0].fused if site.kind == "experts"] == [kernels]
+
+
+def test_alternate_columns_in_16_bits_are_never_copied_apart():
+    model, backend = Alternating().bfloat16(), Traced()
+    step(model, *inputs(150, torch.bfloat16), call=torch.compile(model, backend=backend))
+    names = [str(node.target) for node in backend.backwards[0].graph.nodes]
+    assert backend.fused == {"experts": 1}
+    assert names.count("aten.view.dtype") >= 1
+    assert not [node for node in backend.backwards[0].graph.nodes if "slice" in node.name and node.args[4:] == (2,)]
+
+
+@pytest.mark.parametrize("trained", ["both_bias", "down_bias", "down"])
+def test_one_parameter_alone_is_trained(trained):
+    model, (x, chosen, weights) = Alternating().double().requires_grad_(False), inputs(150)
+    getattr(model, trained).requires_grad_()
+    assert check(model, x.detach(), chosen, weights.detach(), backend=Rewritten()).fused == {"experts": 1}
 
 
 def test_auto_declines_fp32_on_a_gpu():

@@ -15,6 +15,7 @@ from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.build import build
 from coda_inductor.epilogue.derivative import gradients
 from coda_inductor.epilogue.language import (
+    alternate_tiles,
     argument,
     call,
     column,
@@ -30,6 +31,7 @@ from coda_inductor.epilogue.language import (
     row_logsumexp,
     row_sum,
     store,
+    store_alternately,
     table,
     tile,
 )
@@ -176,6 +178,12 @@ def gating_backward(d, n, k):
     saved[:, ::3] *= 2.0**-88
     pairs = Gating(0, formula(argument(0)), BF16).backward(d.gemm(n, k, transposed=True), d.tile(n), tile(saved))
     return [[*(store(dz, BF16) for dz, _ in pairs), row_sum(pairs[0][1] + pairs[1][1])]]
+
+
+def alternating(d, n, k):
+    """Its sums are exact, so the packed bits can be compared."""
+    (even, odd), source = alternate_tiles(d.matrix(d.rows, 2 * n, 8, 1)), _source(d, n, k)
+    return [[store_alternately(source + odd, even * 2.0, d.dtype), store(even - odd * 3.0, FP32), column_sum(odd)]]
 
 
 def _norm_backward(d, dn, n, stream):
@@ -334,6 +342,8 @@ ALIGNED = [
     Case("gated-ragged", lambda d: gated(d, 200, 136), 131, FP16, "strided"),
     Case("gating", lambda d: gating(d, 200, 8), 131),
     Case("gating-backward", lambda d: gating_backward(d, 264, 72), 135),
+    Case("alternating", lambda d: alternating(d, 200, 72), 131),
+    Case("alternating-fp16", lambda d: alternating(d, 136, 16), 67, FP16),
     Case("activation", lambda d: activation(d, 264, 72), 67),
     Case("head", lambda d: head(d, 520, 72), 131),
     Case("gated-backward-square", lambda d: gated_backward(d, 128, 128), 128),
@@ -366,6 +376,7 @@ UNRULY = [
 """GEMMs that a family may refuse: fp32, odd sizes, misaligned operands, more than two accumulators."""
 
 PASSES = [
+    Case("alternating-pass", lambda d: alternating(d, 200, 0), 131),
     Case("norm-pass-square", lambda d: norm_pass(d, 64), 64),
     Case("norm-pass-odd", lambda d: norm_pass(d, 1101), 7, FP32),
     Case("dropout-pass", lambda d: dropout(d, 203, 0), 21),

@@ -23,6 +23,7 @@ VARIANTS = [
     "rope-partial-interleaved",
     "head-norm-128",
     "activation",
+    "alternating",
     "dropout",
     "modulated",
     "head-odd",

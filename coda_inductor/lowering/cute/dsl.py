@@ -78,6 +78,11 @@ def barrier_at(address: Any) -> Any:
     return shared(address, Int64, 8)
 
 
+def moved(register: Any, kind: Any) -> Any:
+    """The same 32 bits as another type."""
+    return ptx("mov.b32 $0, $1;", [kind], register)[0]
+
+
 def pack(low: Any, high: Any, dtype: str) -> Any:
     """Two floats, rounded to a 16-bit dtype, in one register."""
     return ptx(f"cvt.rn.{_PAIRS[dtype]}.f32 $0, $2, $1;", [Int32], low, high)[0]
@@ -97,7 +102,7 @@ def load_pair(address: Any, dtype: str) -> list[Any]:
         return ptx("ld.shared.v2.f32 {$0, $1}, [$2];", [Float32] * 2, address, memory=True)
     if dtype == "bool":  # Multiplying a byte by the bits of 1.0 is faster than converting it.
         pair = load_bits(address, 2)
-        return [ptx("mov.b32 $0, $1;", [Float32], byte * 0x3F800000)[0] for byte in (pair & 1, pair >> 8)]
+        return [moved(byte * 0x3F800000, Float32) for byte in (pair & 1, pair >> 8)]
     return unpack(load_bits(address, 4), dtype)
 
 

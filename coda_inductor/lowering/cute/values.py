@@ -10,7 +10,7 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from cutlass import Float32
+from cutlass import Float32, Int32
 
 from coda_inductor.epilogue.program import Pairing, Part
 from coda_inductor.lowering.cute import dsl
@@ -69,6 +69,11 @@ class Values:
                 even = c - c % 2
                 low, high = dsl.unpack(self.packed(args[0], r, even, attrs[0]), attrs[0])
                 return {(r, even): low, (r, even + 1): high}
+            case "pack":
+                low, high = (self.at(arg, r, c) for arg in args)
+                return {(r, c): dsl.moved(dsl.pack(low, high, attrs[0]), Float32)}
+            case "unpack":
+                return {(r, c): dsl.unpack(dsl.moved(self.at(args[0], r, c), Int32), attrs[0])[attrs[1]]}
             case "lookup":
                 return self._load(name, (attrs[0], self.at(args[0], r, c)), r, c)
             case "partner":

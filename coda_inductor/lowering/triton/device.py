@@ -50,6 +50,18 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @_function
+def pack(low: tl.tensor, high: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    lower = narrow(low, dtype).to(tl.uint16, bitcast=True).to(tl.uint32)
+    higher = narrow(high, dtype).to(tl.uint16, bitcast=True).to(tl.uint32)
+    return (lower | higher << 16).to(tl.float32, bitcast=True)
+
+
+@_function
+def unpack(pairs: tl.tensor, dtype: tl.constexpr, index: tl.constexpr) -> tl.tensor:
+    return widen((pairs.to(tl.uint32, bitcast=True) >> 16 * index).to(tl.uint16).to(dtype, bitcast=True))
+
+
+@_function
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr, run: tl.constexpr = None) -> tl.tensor:
     """Hopper keeps only 14 bits of a sum in FP8, unless it is promoted after each `run` of products."""
     if INTERPRETED:

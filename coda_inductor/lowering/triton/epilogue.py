@@ -143,6 +143,10 @@ class Epilogue:
                 return "n.to(tl.float32)"
             case "round":
                 return args[0] if op.attrs[0] == "float64" else f"widen(narrow({args[0]}, tl.{op.attrs[0]}))"
+            case "pack":
+                return f"pack({args[0]}, {args[1]}, tl.{op.attrs[0]})"
+            case "unpack":
+                return f"unpack({args[0]}, tl.{op.attrs[0]}, {op.attrs[1]})"
             case "partner":
                 return self._partner(self._whole(args[0]), Pairing(*op.attrs))
             case "group_sum":

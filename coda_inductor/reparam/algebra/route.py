@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coda_inductor.epilogue import blocks
+from coda_inductor.epilogue.language import Expr, Result, sample_sum
 from coda_inductor.epilogue.program import BLOCK
 from coda_inductor.operands import Routing, precise, total
 from coda_inductor.reparam.runtime.runner import Runner, Segments
@@ -74,9 +75,9 @@ class Route(NamedTuple):
         in_order = listed[torch.arange(self.live.shape[0], device=listed.device) + 1]
         return Runner(runner.target, listed, Segments(self.expert[in_order].int(), edges.int()))
 
-    def row_weights(self, weights: Tensor | None, like: Tensor) -> Tensor:
-        """In the dtype of an epilogue on `like`."""
-        dtype = torch.promote_types(like.dtype, torch.float32)
+    def row_weights(self, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """As an epilogue on matrices of `dtype` reads them."""
+        dtype = torch.promote_types(dtype, torch.float32)
         return self.real.to(dtype) if weights is None else weights.flatten()[self.choice].to(dtype).where(self.real, 0)
 
     def of_choices(self, vector: Tensor) -> Tensor:
@@ -92,11 +93,11 @@ class Route(NamedTuple):
             shares.append(share.where(place[:, None] >= 0, 0))
         return total(shares)
 
-    def of_experts(self, rows: Tensor) -> Tensor:
-        """The sum of each expert's rows."""
-        own = (self.expert == torch.arange(len(self.edges) - 1, device=rows.device)[:, None]) & self.live
-        return precise(rows).unflatten(0, (-1, BLOCK)).sum(1).where(own[:, :, None], 0).sum(1)
+    def block_sums(self, value: Expr, dtype: torch.dtype) -> Result:
+        """For `of_experts`. Eager would have the addends in `dtype`."""
+        return sample_sum(value, self.live.shape[0], dtype)
 
-    def dot(self, rows: Tensor, vectors: Tensor) -> Tensor:
-        """Of each row with its expert's vector."""
-        return (precise(rows).unflatten(0, (-1, BLOCK)) * vectors[self.expert][:, None]).sum(2).flatten()
+    def of_experts(self, sums: Tensor) -> Tensor:
+        """The sum of each expert's blocks."""
+        own = (self.expert == torch.arange(len(self.edges) - 1, device=sums.device)[:, None]) & self.live
+        return sums.where(own[:, :, None], 0).sum(1)

@@ -1,21 +1,21 @@
 """A mixture of experts: each token goes through some of many MLPs, and sums their results."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from coda_inductor.epilogue.derivative import gradients as derive
-from coda_inductor.epilogue.language import Expr, apply, row, row_sum, store, tile
+from coda_inductor.epilogue.language import apply, column, gathered, row, row_sum, store
 from coda_inductor.epilogue.program import Formula
-from coda_inductor.operands import Linear, Routing, precise
+from coda_inductor.operands import Linear, Routing
 from coda_inductor.reparam.algebra import stacks
 from coda_inductor.reparam.algebra.join import Join
 from coda_inductor.reparam.algebra.norm import Input
 from coda_inductor.reparam.algebra.preparation import Preparation
 from coda_inductor.reparam.algebra.route import Route
 from coda_inductor.reparam.algebra.stacks import Stacks
+from coda_inductor.reparam.algebra.turns import Turns, named
 from coda_inductor.reparam.regions.protocol import Returned
 from coda_inductor.reparam.runtime.differentiable import Forward, Gradients, differentiate
 from coda_inductor.reparam.runtime.layout import Layout
@@ -35,7 +35,7 @@ class Experts(NamedTuple):
     routing: Routing
     linears: tuple[Linear, ...]
     formula: Formula
-    """With more arguments than there are layers, those take turns in the columns, and it runs as a pass."""
+    """With more arguments than there are layers, those take turns in the columns, and its forward is a pass."""
     tail: Linear
     join: Join | None
     layout: Layout
@@ -62,9 +62,10 @@ class Experts(NamedTuple):
         grouped, trained = route.runner(runner), self._reads_z(gradients)
         products = Stacks(grouped, *self.linears).forward(x[route.token].to(dtype))
         kept: Results = {i: store(z, dtype, scratch=True) for i, z in enumerate(products)}
-        if self._turns > 1:
+        if self._turns.arguments > 1:
             (computed,) = grouped.launch(kept)
-            computed |= runner.plain.launch({"a": store(apply(self.formula, self._arguments([computed[0]])), dtype)})[0]
+            a = store(apply(self.formula, self._turns.loads([computed[0]])), dtype, scratch=True)
+            computed["a"] = grouped.one(a)
         else:
             a = store(apply(self.formula, [z.round(dtype) for z in products]), dtype, scratch=True)
             (computed,) = grouped.launch((kept if trained else {}) | {"a": a})
@@ -81,13 +82,11 @@ class Experts(NamedTuple):
         dy = self.join.through(gradients, dy) if self.join else dy
         route = route if runner.blocks is None else route.only(dy.any(1))
         grouped, dtype = route.runner(runner), self.tail.dtype
-        dzs = self._through_tail(grouped, route, dy[route.token].to(dtype), zs, gradients)
+        dzs = self._through_tail(grouped, route, dy, zs, gradients)
         if not dzs:
             return
         first = Stacks(grouped, *self.linears)
         slopes = first.slopes(dzs, gradients)
-        if gradients.wants(*(linear.bias for linear in self.linears)):
-            first.bias_gradients([route.of_experts(dz) for dz in dzs], gradients)
         if gradients.wants(x):
             (computed,) = grouped.launch({"dx": store(first.input_gradient(slopes), dtype, scratch=True)})
             gradients.add(x, route.of_tokens(computed["dx"]))
@@ -96,44 +95,48 @@ class Experts(NamedTuple):
             first.weight_gradients(slopes, x[torch.ops.coda.after(route.token, dzs)].to(dtype), gradients)
 
     def _through_tail(self, grouped: Runner, route: Route, dy: Tensor, zs: Any, gradients: Gradients) -> list[Tensor]:
-        """From the rows' unweighted `dy`: gives the tail and the weights their gradients, and returns those of z."""
+        """From the tokens' `dy`: gives the tail, the weights and the biases their gradients, and returns those of z."""
         tail, weights, dtype = Stacks(grouped, self.tail), self.routing.weights, self.tail.dtype
-        w = route.row_weights(weights, dy)
-        if gradients.wants(self.tail.bias):
-            tail.bias_gradients([route.of_experts(precise(dy) * w[:, None])], gradients)
+        w = route.row_weights(weights, dtype)
+        rows = self._gathered(grouped, route, dy, w, gradients)
         if not self._reads_z(gradients):
             return []
-        dys = tail.slopes([dy], gradients)
-        runner, da = grouped, tail.input_gradient(dys)
-        reaches_first = gradients.wants(self.input.x, self.linears)
-        if not reaches_first and not gradients.wants(weights):
-            runner = grouped.plain
-        elif self._turns > 1:
-            runner, da = grouped.plain, tile(grouped.launch({"da": store(da, dtype, scratch=True)})[0]["da"])
-        arguments = self._arguments(zs)
+        dys = tail.slopes([rows["dy"]], gradients)
+        da, arguments = tail.input_gradient(dys), self._turns.loads(zs)
         a = apply(self.formula, arguments)
-        slopes = derive(a, da * row(w), arguments) if reaches_first else []
-        results: Results = {i: store(dz, dtype, scratch=True) for i, dz in enumerate(slopes)}
+        slopes = derive(a, da * row(w), arguments) if gradients.wants(self.input.x, self.linears) else []
+        results = self._turns.stores(slopes)
+        if gradients.wants(*(linear.bias for linear in self.linears)):
+            results |= {("bias", i): route.block_sums(dz, dtype) for i, dz in enumerate(slopes)}
         if gradients.wants(self.tail.weight):
             results["a"] = store(a * row(w), dtype, scratch=True)
         if gradients.wants(weights):
             results["w"] = row_sum(a * da)
-        (computed,) = runner.launch(results)
+        (computed,) = grouped.launch(results)
         if "a" in computed:
-            tail.weight_gradients(dys, computed.pop("a"), gradients)
-        if (dw := computed.pop("w", None)) is not None:
-            gradients.add(
-                weights, route.of_choices(dw if self.tail.bias is None else dw + route.dot(dy, self.tail.bias))
-            )
-        dzs = list(computed.values())
-        return [torch.stack(dzs, -1).flatten(1)] if dzs and self._turns > 1 else dzs
+            tail.weight_gradients(dys, computed["a"], gradients)
+        if "w" in computed:
+            gradients.add(weights, route.of_choices(computed["w"] + rows["w"] if "w" in rows else computed["w"]))
+        if sums := self._turns.joined([route.of_experts(x) for x in named("bias", computed)]):
+            Stacks(grouped, *self.linears).bias_gradients(sums, gradients)
+        return self._turns.stored(computed)
 
-    def _arguments(self, zs: Sequence[Tensor]) -> list[Expr]:
-        return [tile(z[:, turn :: self._turns]) for z in zs for turn in range(self._turns)]
+    def _gathered(self, grouped: Runner, route: Route, dy: Tensor, w: Tensor, gradients: Gradients) -> Any:
+        """One pass takes each row's unweighted `dy`, and all that the tail's bias needs of it."""
+        taken, dtype, bias = gathered(dy, route.token), self.tail.dtype, self.tail.bias
+        results: Results = {"dy": store(taken, dtype, scratch=True)} if self._reads_z(gradients) else {}
+        if gradients.wants(bias):
+            results["bias"] = route.block_sums(taken * row(w), dtype)
+        if bias is not None and gradients.wants(self.routing.weights):
+            results["w"] = row_sum(taken * column(bias))
+        (computed,) = grouped.launch(results)
+        if "bias" in computed:
+            gradients.add(bias, route.of_experts(computed["bias"]))
+        return computed
 
     @property
-    def _turns(self) -> int:
-        return sum(op.name == "argument" for op in self.formula) // len(self.linears)
+    def _turns(self) -> Turns:
+        return Turns(sum(op.name == "argument" for op in self.formula) // len(self.linears), self.tail.dtype)
 
     def _reads_z(self, gradients: Gradients) -> bool:
         return gradients.wants(self.input.x, self.routing, self.linears, self.tail.weight)

@@ -34,6 +34,12 @@ class Mask(NamedTuple):
     def main(self) -> Segments:
         return self._segments(0, self.header.main, self.header.window)
 
+    def reached(self, grad: Tensor) -> Tensor:
+        """The main call's query bounds, without the trailing queries unless `grad` reaches one. It needs no sync."""
+        whole, _, trimmed = self.tables[0][: 3 * self.header.main.bounds].chunk(3)
+        flag = tokens.any_nonzero(flat(grad), self.tables[1][: self.header.trailing])
+        return trimmed.maximum(whole * flag)
+
     def padding(self, flag: Tensor | None) -> Segments:
         """For the gathered queries. The last slot stands after the last key, and so has less of its window left.
 

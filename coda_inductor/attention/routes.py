@@ -147,6 +147,9 @@ class Attention:
 
     def _structured_backward(self, grad: Tensor, out: Tensor, lse: Tensor) -> Sequence[Tensor] | None:
         mask, main = self.mask, self.main()
+        if mask.header.trailing and main.segments and (grad.is_cuda or not main.form.dropout):
+            # Only FlashAttention draws a score's dropout from its place alone.
+            main = main._replace(segments=main.segments._replace(query_bounds=mask.reached(grad)))
         silenced = mask.header.padded and main.segments is None
         main_lse = lse.flatten(1).index_fill(1, mask.padded, _SILENT).view(lse.shape) if silenced else lse
         gradients = _backward(main, grad, out, main_lse)

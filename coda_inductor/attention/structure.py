@@ -20,6 +20,8 @@ from coda_inductor.operands import precise
 _MOSTLY_REAL = 0.55
 # Flash attention's backward allocates 128 rows of scratch for each segment, and its grid holds 65,535 of them.
 _FEW_SEGMENTS, _TOKENS_PER_SEGMENT, _MOST_SEGMENTS = 256, 32, 65535
+_WORTH_TRIMMING = 0.1
+"""The share of the scores whose omission repays a look at their queries' gradient."""
 
 
 class Route(IntEnum):
@@ -79,6 +81,8 @@ class Header(NamedTuple):
     """Whether PyTorch preferred cuDNN in the forward. The backward may run outside the `sdpa_kernel` that said no."""
     batch: int = 0
     """Where tokens arrive as one row, how many rows they stand for. Zero if only the live ones arrive."""
+    trailing: int = 0
+    """How many queries of `Route.BLOCKS` lie past their segment's last key, if a backward should try to omit them."""
     main: Extent = Extent()
     padding: Extent = Extent()
     in_place: Extent = Extent()
@@ -102,10 +106,11 @@ class Structure(NamedTuple):
     bounds: Tensor | None = None
     """int32: where the main call's segments start among the queries and among the keys, then the padding call's.
 
-    Last come those of `Header.in_place`, and how many queries of each it writes.
+    Last come those of `Header.in_place`, and how many queries of each it writes. With trailing queries, the main
+    call's are followed by its query bounds without those.
     """
     padded: Tensor | None = None
-    """int64: the padded queries, and then their slots if there are blanks between them."""
+    """int64: the padded or the trailing queries, and then their slots if there are blanks between them."""
 
 
 class _Segment(NamedTuple):
@@ -202,7 +207,8 @@ def _segmented(spans: Tensor, keys: int) -> Structure | None:
     whole = [_Segment(*row) for row in torch.stack((token[head], length, low, high - low + 1), 1).tolist()]
     real = (high - last[head] + 1).tolist()
     if not window and max(real) == 1:
-        return _tabulate(Header(Route.BLOCKS), whole, [], batch * queries, batch * keys)
+        trimmed = _with_trailing(whole, batch * queries) if queries == keys else None
+        return trimmed or _tabulate(Header(Route.BLOCKS), whole, [], batch * queries, batch * keys)
 
     causal = [each._replace(queries=n) for each, n in zip(whole, real, strict=True)]
     padding = [
@@ -219,6 +225,26 @@ def _segmented(spans: Tensor, keys: int) -> Structure | None:
     )
     header = Header(Route.CAUSAL if plain else Route.SEGMENTS, window=window)
     return _tabulate(header, causal, padding, batch * queries, batch * keys)
+
+
+def _with_trailing(whole: list[_Segment], tokens: int) -> Structure | None:
+    """Each segment's trailing queries can be handed to the next one, which has no keys. So every segment keeps its
+    place in the table, on which its dropout depends."""
+    if any(each.query != each.key or each.queries < each.keys for each in whole):
+        return None
+    scores = sum(each.queries * each.keys for each in whole)
+    trimmed = [each._replace(queries=each.keys) for each in whole]
+    found = _tabulate(Header(Route.BLOCKS), trimmed, [], tokens, tokens)
+    if found is None or found.bounds is None or found.header.main.scores > (1 - _WORTH_TRIMMING) * scores:
+        return None
+    query_bounds, key_bounds = (half.tolist() for half in found.bounds.chunk(2))
+    stops = {(each.key + each.keys,) * 2: each.query + each.queries for each in whole}
+    untrimmed = [stops.get(corner, corner[0]) for corner in zip(query_bounds, key_bounds, strict=True)]
+    trailing = torch.cat([torch.arange(x.query + x.keys, x.query + x.queries, device="cpu") for x in whole])
+    most = max(found.header.main.most_queries, *(each.queries for each in whole))
+    main = found.header.main._replace(most_queries=most, scores=scores, square=0)
+    bounds = found.bounds.new_tensor(untrimmed + key_bounds + query_bounds)
+    return Structure(found.header._replace(trailing=len(trailing), main=main), bounds, trailing)
 
 
 def _tabulate(

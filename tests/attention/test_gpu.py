@@ -75,7 +75,9 @@ def test_other_head_sizes_and_dtypes(kind, options):
     check(routed, cuda_operands(mask, **options), mask)
 
 
-@pytest.mark.parametrize("kind", ["right-padded-lightly", "right-padded-heavily", "window-right-padded"])
+@pytest.mark.parametrize(
+    "kind", ["right-padded-lightly", "right-padded-heavily", "window-right-padded", "bidirectional-padded"]
+)
 def test_padded_queries_without_a_gradient(kind):
     mask = MASKS[kind][0](N).cuda()
     qkv = cuda_operands(mask)

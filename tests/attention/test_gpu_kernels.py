@@ -120,7 +120,7 @@ def test_an_additive_mask(extra):
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-@pytest.mark.parametrize("kind", ["right-padded-lightly", "padded-on-both-sides", "holes"])
+@pytest.mark.parametrize("kind", ["right-padded-lightly", "padded-on-both-sides", "bidirectional-padded", "holes"])
 def test_dropout_drops_the_same_weights_in_the_backward(kind, checkpointed):
     """With the identity for values, the result is the weights, which shows what was dropped."""
     layer = around(lambda s, m: F.dropout((s * 0.1 + additive(m, s)).softmax(-1), 0.3))
@@ -142,6 +142,16 @@ def test_dropout_drops_the_same_weights_in_the_backward(kind, checkpointed):
     assert all((ours - truth).norm() < 0.01 * truth.norm() for ours, truth in zip(found, exact, strict=True))
     assert 0.67 < kept[mask.expand_as(kept)].double().mean() < 0.73
     assert set(choice.ran) == {"efficient" if kind == "holes" else "flash-attn-2"}
+
+
+def test_dropout_is_the_same_where_the_backward_omits_padded_queries():
+    layer = around(lambda s, m: F.dropout((s * 0.1 + additive(m, s)).softmax(-1), 0.3))
+    operands, mask = on_gpu(n=400), MASKS["bidirectional-padded"][0](400).cuda()
+    out = torch.compile(layer, backend="coda", fullgraph=True)(*operands, mask=mask)
+    grad = torch.randn_like(out) * mask[:, 0].any(1)[:, :, None, None]
+    trimmed = torch.autograd.grad(out, operands, grad, retain_graph=True)
+    grad[0, -1, 0, 0] = 1e-30
+    torch.testing.assert_close(trimmed, torch.autograd.grad(out, operands, grad), rtol=0.01, atol=1e-4)
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])

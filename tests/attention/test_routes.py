@@ -6,7 +6,7 @@ from mask_cases import BATCH, MASKS, OTHER_SHAPES, Rewriter, attention, operands
 from torch.testing import assert_close
 
 from coda_inductor.attention.form import Form
-from coda_inductor.attention.kernels import dense, tokens
+from coda_inductor.attention.kernels import cpu, dense, tokens
 from coda_inductor.attention.routes import served
 from coda_inductor.attention.structure import Route, recover, spans
 
@@ -40,6 +40,20 @@ def test_padded_queries_are_skipped_only_when_their_gradient_is_zero(kind, one_p
     grad = torch.randn_like(qkv[0]) * mask[:, 0, -1, :, None, None]
     grad[2, -1, 3, 7] = float(one_padded_gradient)
     assert_close(with_gradients(routed, qkv, mask, grad=grad), with_gradients(attention, qkv, mask, grad=grad), **EXACT)
+
+
+@pytest.mark.parametrize("one_padded_gradient", [False, True])
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_encoders_backward_omits_padded_queries_without_a_gradient(packed, one_padded_gradient, monkeypatch):
+    mask, qkv, sizes = MASKS["bidirectional-padded"][0](21), operands(21), []
+    if packed:
+        mask[:, :, :3, 3:] = mask[:, :, 3:, :3] = False
+    real, backward = mask[:, 0].any(1), cpu._one_backward
+    monkeypatch.setattr(cpu, "_one_backward", lambda one, *rest: sizes.append(one.q.shape[1]) or backward(one, *rest))
+    grad = torch.randn_like(qkv[0]) * real[:, :, None, None]
+    grad[2, -1, 3, 7] = float(one_padded_gradient)
+    assert_close(with_gradients(routed, qkv, mask, grad=grad), with_gradients(attention, qkv, mask, grad=grad), **EXACT)
+    assert sum(sizes) == (real.numel() if one_padded_gradient else real.sum())
 
 
 def test_a_padded_key_with_a_huge_score_reaches_no_gradient():

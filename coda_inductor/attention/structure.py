@@ -9,6 +9,7 @@ from enum import IntEnum
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -150,61 +151,60 @@ def most_bounds(batch: int, queries: int) -> int:
 
 
 def recover(measured: Tensor, batch: int, queries: int, keys: int) -> Structure:
-    """The structure of the mask with these `measures`, which are on the host and broadcast to [..., batch, queries]."""
-    structure, count = _recover(measured[:3], batch, queries, keys), measured[2]
-    header = structure.header._replace(scores=int(count.expand(batch, queries).sum()), keyless=int(not count.all()))
-    if len(measured) > 3:
-        kinds = set(measured[4].unique().tolist()) - {Keyless.NONE}
+    """The structure of the mask with these `measures`, which are on the host and broadcast to [..., batch, queries].
+
+    The GPU is idle meanwhile, and on so few numbers NumPy takes a fraction of PyTorch's time.
+    """
+    first, last, count, *more = np.broadcast_to(measured.numpy(), (len(measured), batch, queries))
+    structure = _recover(first, last, count, keys)
+    header = structure.header._replace(scores=int(count.sum(dtype=np.int64)), keyless=int(not count.all()))
+    if more:
+        kinds = {kind for kind in Keyless if kind and (more[1] == kind).any()}
         keyless = Keyless.OTHER if len(kinds) > 1 else max(kinds, default=Keyless.NONE)
-        real = sum(bool(flags.any()) << i for i, flags in enumerate(measured[5:]))
-        header = header._replace(keyless=int(keyless), sunk=int(measured[3].any()), real=real)
+        real = sum(bool(flags.any()) << i for i, flags in enumerate(more[2:]))
+        header = header._replace(keyless=int(keyless), sunk=int(more[0].any()), real=real)
     return structure._replace(header=header)
 
 
-def _recover(spans: Tensor, batch: int, queries: int, keys: int) -> Structure:
-    first, last, count = spans
-    if queries == keys and not first.any():
-        diagonal = torch.arange(queries, dtype=torch.int32, device=spans.device)
+def _recover(first: np.ndarray, last: np.ndarray, count: np.ndarray, keys: int) -> Structure:
+    if first.shape[1] == keys and not first.any():
+        diagonal = np.arange(keys, dtype=np.int32)
         if (last == diagonal).all() and (count == diagonal + 1).all():
             return Structure(Header(Route.CAUSAL))
     if (count == keys).all():
         return Structure(Header(Route.FULL))
-    return _segmented(spans.expand(3, batch, queries), keys) or Structure(Header(Route.DENSE))
+    return _segmented(first, last, count, keys) or Structure(Header(Route.DENSE))
 
 
-def _segmented(spans: Tensor, keys: int) -> Structure | None:
+def _segmented(first: np.ndarray, last: np.ndarray, count: np.ndarray, keys: int) -> Structure | None:
     """Guess segments from where the spans stop overlapping, then check the guess against every query's span."""
-    _, batch, queries = spans.shape
-    row_start = torch.arange(batch, device=spans.device)[:, None] * keys
-    first, last, count = (spans[0] + row_start).flatten(), (spans[1] + row_start).flatten(), spans[2].flatten()
-    token = torch.arange(batch * queries, device=spans.device)
+    batch, queries = first.shape
+    row_start = np.arange(batch)[:, None] * keys
+    first, last, count = (first + row_start).ravel(), (last + row_start).ravel(), count.ravel()
+    token = np.arange(batch * queries)
     if not count.all():
-        token = count.nonzero()[:, 0]
+        token = count.nonzero()[0]
         first, last, count = first[token], last[token], count[token]
-    if not len(token) or not torch.equal(last - first + 1, count.long()):
+    if not len(token) or (last - first + 1 != count).any():
         return None
 
-    starts = torch.ones_like(token, dtype=torch.bool)
-    starts[1:] = first[1:] > last[:-1]
-    head = starts.nonzero()[:, 0]
-    length = torch.diff(head, append=head.new_tensor([len(token)]))
+    head = np.concatenate(([0], (first[1:] > last[:-1]).nonzero()[0] + 1))
+    length = np.diff(head, append=len(token))
     tail = head + length - 1
-    if not torch.equal(token[tail] - token[head] + 1, length):
+    if (token[tail] - token[head] + 1 != length).any():
         return None
 
     low, high = first[head], last[tail]
-    segment = starts.cumsum(0) - 1
-    lowest, highest = low[segment], high[segment]
-    diagonal = token + (last[head] - token[head])[segment]
-    if not torch.equal(last, torch.minimum(diagonal, highest)):
+    lowest, diagonal = low.repeat(length), token + (last[head] - token[head]).repeat(length)
+    if (last != np.minimum(diagonal, high.repeat(length))).any():
         return None
     window = 0
-    if not torch.equal(first, lowest):
+    if (first != lowest).any():
         window = int((diagonal - first).max()) + 1
-        if not torch.equal(first, torch.maximum(lowest, diagonal - window + 1)):
+        if (first != np.maximum(lowest, diagonal - window + 1)).any():
             return None
 
-    whole = [_Segment(*row) for row in torch.stack((token[head], length, low, high - low + 1), 1).tolist()]
+    whole = [_Segment(*row) for row in np.stack((token[head], length, low, high - low + 1), 1).tolist()]
     real = (high - last[head] + 1).tolist()
     if not window and max(real) == 1:
         trimmed = _with_trailing(whole, batch * queries) if queries == keys else None
@@ -233,14 +233,14 @@ def _with_trailing(whole: list[_Segment], tokens: int) -> Structure | None:
     if any(each.query != each.key or each.queries < each.keys for each in whole):
         return None
     scores = sum(each.queries * each.keys for each in whole)
-    trimmed = [each._replace(queries=each.keys) for each in whole]
+    trimmed = [_Segment(query, keys, key, keys) for query, _, key, keys in whole]
     found = _tabulate(Header(Route.BLOCKS), trimmed, [], tokens, tokens)
     if found is None or found.bounds is None or found.header.main.scores > (1 - _WORTH_TRIMMING) * scores:
         return None
     query_bounds, key_bounds = (half.tolist() for half in found.bounds.chunk(2))
     stops = {(each.key + each.keys,) * 2: each.query + each.queries for each in whole}
     untrimmed = [stops.get(corner, corner[0]) for corner in zip(query_bounds, key_bounds, strict=True)]
-    trailing = torch.cat([torch.arange(x.query + x.keys, x.query + x.queries, device="cpu") for x in whole])
+    trailing = _listed([(each.query + each.keys, each.queries - each.keys) for each in whole])
     most = max(found.header.main.most_queries, *(each.queries for each in whole))
     main = found.header.main._replace(most_queries=most, scores=scores, square=0)
     bounds = found.bounds.new_tensor(untrimmed + key_bounds + query_bounds)
@@ -272,8 +272,13 @@ def _tabulate(
     return Structure(
         header._replace(padded=padded, slots=slots, main=main_extent, padding=padding_extent, in_place=own_extent),
         torch.tensor(main_bounds + padding_bounds + own_bounds + used, dtype=torch.int32, device="cpu"),
-        torch.cat([torch.arange(start, start + count, device="cpu") for start, count in runs]) if runs else None,
+        _listed(runs) if runs else None,
     )
+
+
+def _listed(runs: list[tuple[int, int]]) -> Tensor:
+    """The positions in runs of a start and a length."""
+    return torch.from_numpy(np.concatenate([np.arange(start, start + count, dtype=np.int64) for start, count in runs]))
 
 
 def _table(segments: list[_Segment], queries: int, keys: int) -> tuple[list[int], Extent]:

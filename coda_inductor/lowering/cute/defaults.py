@@ -29,6 +29,12 @@ _SLOTS = ("step", "load_slots", "store_slots")
 _FALLBACKS = (Tiling(128, 192, 1, 2), Tiling(128, 128, 1, 2), Tiling(128, 160, 1, 2), Tiling(64, 256, 1, 2))
 _ALONG_ROWS = Tiling(64, 256, 0, 2, 1, group=16)
 """For a sum over rows. Its K is so long that the largest tile wins, though no mainloop hides its stores."""
+_SHORT_SUMS, _MANY_SEGMENTS = Tiling(128, 192, 1, 2, 1, group=16), 64
+"""So many experts each have few rows, and the stores need a mainloop to hide behind."""
+_WIDE = Tiling(64, 256, 0, 1, 2)
+"""For a long K, or for experts, if the epilogue loads no tiles."""
+_GROUPED_SPARE = 1.03
+"""How many more columns a preferred tile may compute than the one that fits best."""
 _SQUARE = Tiling(128, 128, 1, 2)
 """It leaves the epilogue 64 more registers than the larger tiles do."""
 _INSTRUCTIONS = {"ndtr": 11, "tanh": 9, "erf": 20, "sigmoid": 4, "exp": 2, "constant": 0, "accumulator": 0}
@@ -117,7 +123,7 @@ def _by_rule(program: Program, work: Work) -> list[Tiling]:
     """For work of which the table has nothing similar."""
     if program.is_fp8:  # The mainloop is half as long, and a peephole adds the peaks to the epilogue.
         if work.depth >= _LONG_DEPTH:
-            return [Tiling(64, 256, 0, 1, 2)]
+            return [_WIDE]
         return [_FALLBACKS[0] if work.accumulators > 1 else _SQUARE]
     counts = (sum(_INSTRUCTIONS.get(op.name, 1) for op in part.ops) + len(part.outputs) for part in program.parts)
     outlasts_mainloop = max(counts) * _DEPTH_PER_INSTRUCTION > work.depth * work.accumulators
@@ -125,10 +131,16 @@ def _by_rule(program: Program, work: Work) -> list[Tiling]:
     return [_SQUARE._replace(overlap=1, load_slots=4)] if overlaps else []
 
 
-def _sharing_a(placement: Placement) -> Placement:
-    """The same tile, whose cluster lies along N if that leaves no tile without a neighbour."""
-    tiles = sum(math.ceil(part.width / placement.columns) for part in placement.program.parts)
-    return Placement(placement.program, placement.tiling._replace(cluster_m=1, cluster_n=2 - tiles % 2))
+def _grouped(work: Work) -> list[Tiling]:
+    """Two tiles of a cluster share A, without which a third of the speed can be lost. So pairs must cover N closely."""
+
+    def covered(tiling: Tiling) -> int:
+        return math.ceil(sum(math.ceil(x * work.accumulators / tiling.width) for x in work.widths) / 2) * tiling.width
+
+    pingpong = [Tiling(128, width, 1, 1, 2) for width in (192, 160, 128)]
+    tilings = pingpong if work.loaded else [_WIDE, pingpong[0]]
+    spare = _GROUPED_SPARE * min(map(covered, tilings))
+    return sorted(tilings, key=lambda tiling: covered(tiling) > spare)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -136,9 +148,13 @@ def plan(program: Program, rows: int | None) -> Plan:
     if program.skips == "depth":
         step = 128 // ITEMSIZE[program.parts[0].outputs[0].dtype]
         step //= 1 + program.is_fp8  # Its vectors would else cost the ring a stage.
-        return Placement(program, _ALONG_ROWS._replace(step=step, store_slots=2)).plan()
+        short = program.segmented and program.shares >= _MANY_SEGMENTS and not program.is_fp8
+        return Placement(program, (_SHORT_SUMS if short else _ALONG_ROWS)._replace(step=step, store_slots=2)).plan()
     work = Work.of(program, rows or _UNKNOWN_ROWS)
-    tilings = (*map(work.fitted, _by_rule(program, work)), *ranked(work))
+    if program.segmented:
+        own = [work.fitted(tiling) for tiling in _grouped(work)]
+        tilings = (*own, *(tiling._replace(step=16) for tiling in own))
+    else:
+        tilings = (*map(work.fitted, _by_rule(program, work)), *ranked(work))
     placements = [Placement(program, tiling) for tiling in tilings]
-    placements = list(map(_sharing_a, placements)) if program.segmented else placements
     return next((placement for placement in placements if placement.refusal() is None), placements[-1]).plan()

@@ -1,4 +1,4 @@
-"""Trains a Llama of 100M parameters in FP8 and, from two seeds, in bf16: ``python -m bench.fp8_training``.
+"""Trains a Llama of 100M parameters from two seeds, in FP8 and in bf16: ``python -m bench.fp8_training``.
 
 It predicts the bytes of the Python files in the standard library and in PyTorch, so nothing is downloaded. Parameters
 are in fp32, under autocast. The exit status is 1 if FP8's held-out loss is 0.5% from that of bf16 with the same seed.
@@ -20,7 +20,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, get_cosine_schedule_
 
 import coda_inductor
 
-RUNS = {"bf16, seed 0": ("model", 0), "bf16, seed 1": ("model", 1), "fp8, seed 0": ("fp8", 0)}
+_SEEDS, _PRECISIONS = (0, 1), {"bf16": "model", "fp8": "fp8"}
+RUNS = {f"{name}, seed {seed}": (precision, seed) for name, precision in _PRECISIONS.items() for seed in _SEEDS}
 _SIZES = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 14, "num_attention_heads": 12}
 _LENGTH, _ROWS, _HELD_OUT = 1024, 16, 32
 """The tokens of a row, the rows of a batch, and the batches that are never trained on."""
@@ -97,13 +98,12 @@ def main() -> int:
             jobs = {name: pool.submit(train, *run, args.steps) for name, run in RUNS.items()}
             args.json.write_text(json.dumps({name: job.result() for name, job in jobs.items()}))
     results = json.loads(args.json.read_text())
-    gaps = {name: own["held_out"] / results["bf16, seed 0"]["held_out"] - 1 for name, own in results.items()}
-    print(
-        *(f"{name}: held-out loss {results[name]['held_out']:.4f} ({gap:+.2%})" for name, gap in gaps.items()), sep="\n"
-    )
+    losses = [[results[f"{name}, seed {seed}"]["held_out"] for name in _PRECISIONS] for seed in _SEEDS]
+    for seed, (bf16, fp8) in zip(_SEEDS, losses, strict=True):
+        print(f"seed {seed}: held-out loss {bf16:.4f} in bf16, and {fp8:.4f} in FP8 ({fp8 / bf16 - 1:+.2%})")
     if args.plot:
         plot(results, args.plot)
-    return int(not abs(gaps["fp8, seed 0"]) <= _MOST_GAP)
+    return int(not all(abs(fp8 / bf16 - 1) <= _MOST_GAP for bf16, fp8 in losses))
 
 
 if __name__ == "__main__":

@@ -137,3 +137,15 @@ def test_no_row_is_flushed_and_none_spoils_another(kernels):
         0, Rows.of(runner(kernels), stored.T), swapped=False
     )
     assert ((found - expected[8:72]).norm(dim=1) <= 0.07 * expected[8:72].norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_weights_rounding_does_not_follow_its_rows_peak(transposed):
+    weight = torch.randn(32, 32).clamp(-2, 2)
+    weight = weight.t() if transposed else weight
+    weight[:, 0], weight[1, 1], weight[2] = 2.5, torch.inf, 0
+    before = fp8.of_weights(Runner(Target("reference", None)), [weight])
+    weight[3:, 0] = 3
+    after = fp8.of_weights(Runner(Target("reference", None)), [weight])
+    torch.testing.assert_close(after.scale, torch.tensor([2**-7, torch.nan, 1, *[2**-7] * 29]), equal_nan=True)
+    assert torch.equal(*(cast.matrices[0][3:, 1:].float() for cast in (before, after)))

@@ -31,6 +31,12 @@ def scale_of(*peaks: Tensor) -> Tensor:
     return scale.where(peak != 0, 1.0).where(peak < torch.inf, torch.nan)
 
 
+def _steady(scale: Tensor) -> Tensor:
+    """The next power of two, under which a weight rounds the same way until it changes itself."""
+    fraction = 2**23 - 1
+    return ((scale.view(torch.int32) + fraction) & ~fraction).view(torch.float32).where(scale == scale, scale)
+
+
 def of_rows(
     runner: Runner, matrices: Sequence[Tensor], by_rows: bool, by_columns: Sequence[bool]
 ) -> tuple[Cast | None, list[Side | None]]:
@@ -61,9 +67,9 @@ def of_weights(runner: Runner, weights: Sequence[Tensor]) -> Cast:
     """B operands, or stacks of them. Inductor finds a row's peak and casts it in one kernel, but transposes slowly."""
     if all(weight.dim() == 2 and weight.stride(0) == 1 for weight in weights):
         runner, stored = Runner(runner.target), [weight.t() for weight in weights]
-        scale = scale_of(*(runner.one(column_peak(tile(x))) for x in stored))
+        scale = _steady(scale_of(*(runner.one(column_peak(tile(x))) for x in stored)))
         casts = (runner.one(store(tile(x) * column(scale.reciprocal()), E4M3, transposed=True)) for x in stored)
         return Cast(tuple(cast[:, : x.shape[0]] for cast, x in zip(casts, stored, strict=True)), scale)
-    scale = scale_of(*(weight.abs().amax(-1) for weight in weights))
+    scale = _steady(scale_of(*(weight.abs().amax(-1) for weight in weights)))
     inverse = scale.reciprocal()[..., None]
     return Cast(tuple((x * inverse).to(E4M3, memory_format=torch.contiguous_format) for x in weights), scale)

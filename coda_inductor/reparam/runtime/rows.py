@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from coda_inductor import torch_private as private
 from coda_inductor.epilogue.language import Expr, column, gemm, row, store
 from coda_inductor.lowering.plan import Side, Stretch
 from coda_inductor.reparam.runtime import fp8
@@ -21,7 +23,9 @@ class Rows:
     """Matrices with the same rows, side by side. `summed` tells which of them will enter a weight's gradient."""
 
     def __init__(self, runner: Runner, matrices: Sequence[Tensor], summed: Sequence[bool]) -> None:
-        self._runner, self._matrices, self._summed = runner, matrices, summed
+        shared = [runner.target.has_kernels and runner.blocks is not None and each for each in summed]
+        self._matrices = [_aligned(x) if twice else x for x, twice in zip(matrices, shared, strict=True)]
+        self._runner, self._summed = runner, summed
 
     @staticmethod
     def of(runner: Runner, *matrices: Tensor, summed: Sequence[bool] = ()) -> Rows:
@@ -79,6 +83,13 @@ class _InFp8(Rows):
         if index not in self._sides:
             self._sides[index] = fp8.of_rows(self._runner, [self._matrices[index]], False, [True])[1][0]
         return self._sides[index]
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """With rows that start at multiples of 16 bytes. Each kernel that reads it would else make such a copy."""
+    width = int(x.shape[1])
+    spare = -width % (16 // x.itemsize)
+    return private.stride_order()(F.pad(x, (0, spare)), [width + spare, 1])[:, :width] if spare else x
 
 
 def _divided(matrix: Tensor, scale: Tensor) -> Tensor:

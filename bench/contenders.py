@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -24,9 +25,11 @@ from coda_inductor.lowering import choice as lowering
 from coda_inductor.lowering import op
 from coda_inductor.lowering.plan import FEW_ROWS
 from coda_inductor.measure import Step
+from coda_inductor.reparam.rewrite.trial import repays_a_search
 
 # transformers builds no mask for an attention that has no mask function, and then passes is_causal and enable_gqa.
 _UNMASKED = "sdpa_without_mask"
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Contender:
     """The model spells its attention out, whatever the workload says."""
     flash: bool = True
     """FlashAttention-4 is used if it is installed."""
+    cudnn: bool = True
+    """Whether attention may use cuDNN, whose plans PyTorch mixes up where gradients differ in their strides."""
     cute: bool = True
     """Without CuTe and its timings, Hopper is treated as any other card."""
     padding: str = "exact"
@@ -90,7 +95,7 @@ class Contender:
             model = torch.compile(model, backend=self.backend, dynamic=False, options=options or None)
 
         def step() -> torch.Tensor:
-            with patches():
+            with patches(), nullcontext() if self.cudnn else sdpa_kernel(_WITHOUT_CUDNN):
                 return workload.step(model, inputs)
 
         return step
@@ -104,10 +109,12 @@ class Contender:
         kernels = {site["kernel"] for graph in graphs for site in graph["fused"]} - {"torch"}
         problems = [f"{kind} is disabled but fused" for kind in self.disabled if fused[kind]]
         spelled = self.spelled or workload.attention == "eager"
+        small = not repays_a_search(workload.rows, workload.length, workload.config().hidden_size)
+        excused = {*self.disabled, *["rows"] * (small and declined["rows", "rows-few"] > 0)}
         for kind, count in workload.sites(spelled, self.layerwise).items():
-            if not {kind, "mask" * (kind == "attention")} & set(self.disabled) and fused[kind] < count:
+            if not {kind, "mask" * (kind == "attention")} & excused and fused[kind] < count:
                 problems.append(f"{fused[kind]} {kind} fused, not {count}")
-        problems += [f"declined [{code}]" for kind, code in declined if kind == "rows"]
+        problems += [f"declined [{code}]" for kind, code in declined if kind == "rows" and kind not in excused]
         in_fp8 = sum(site.get("precision") == "fp8" for graph in graphs for site in graph["fused"])
         problems += ["no site is in FP8"] * (self.precision == "fp8" and not in_fp8)
         problems += [f"{name} failed" for name in choice.broken]
@@ -162,6 +169,7 @@ def _apply_liger(model: Any) -> Callable[[], AbstractContextManager[Any]]:
 
 CONTENDERS = {
     "eager": Contender(),
+    "eager-no-cudnn": Contender(cudnn=False),
     "inductor": Contender("inductor"),
     "tuned": Contender("inductor", unmasked=True),
     "tuned-graphs": Contender("inductor", unmasked=True, mode="reduce-overhead"),

@@ -3,7 +3,9 @@
 import re
 from collections import Counter
 from typing import Any
+from unittest import mock
 
+import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from coda_inductor.measure import Bench, Step
@@ -34,6 +36,19 @@ def kernel_times(bench: Bench, step: Step) -> list[dict[str, Any]]:
         times[key] += event.time_range.elapsed_us() if gpu else event.self_cpu_time_total
         calls[key] += 1
     return [{"group": key[0], "name": key[1], "ms": us / 1e3, "calls": calls[key]} for key, us in times.most_common()]
+
+
+def saved_bytes(bench: Bench, step: Step) -> int:
+    """The GPU's memory that the forward of one step leaves taken, when the backward begins."""
+    before, taken, backward = torch.cuda.memory_allocated(), [0], torch.Tensor.backward
+
+    def measured(loss: torch.Tensor) -> None:
+        taken.append(torch.cuda.memory_allocated() - before)
+        backward(loss)
+
+    with mock.patch.object(torch.Tensor, "backward", measured):
+        bench.first_step(step)
+    return taken[-1]
 
 
 def short(name: str) -> str:

@@ -107,6 +107,7 @@ def run(
             for label in (label for label in steps if profile and "median_ms" in rows[label]):
                 try:
                     rows[label]["kernels"] = step_profile.kernel_times(bench, steps[label])
+                    rows[label]["saved_bytes"] = step_profile.saved_bytes(bench, steps[label])
                 except Exception as error:
                     fail(label, error)
     return {"description": workload.describe(), "notes": notes, "contenders": rows}

@@ -15,6 +15,7 @@ def table(name: str, result: dict[str, Any]) -> str:
     remarks = list(result["notes"])
     for label, row in rows.items():
         remarks += [f"{label}: {text}" for text in (row.get("skipped"), row.get("fused")) if text]
+        remarks += [f"{label}: saves {row['saved_bytes'] / 2**30:.2f} GiB"] if row.get("saved_bytes") else []
         remarks += [f"{label}: PROBLEM: {text}" for text in row["problems"]]
         if "first_step_s" in row:
             grid.append([label + " (!)" * bool(row["problems"]), *_timing(row, baselines), _first(row), *_errors(row)])

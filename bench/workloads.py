@@ -151,6 +151,8 @@ MODELS: dict[str, dict[str, Any]] = {
 
 _LORA_RANK, _QLORA_DROPOUT = 16, 0.05
 _DOCUMENTS_PER_ROW = 8
+_SKEW = 10
+"""With scores that are this much wider, 12 of 128 experts take about 4 of a token's 8 places."""
 _CHAT_SHARES, _PROMPT_SHARE = (1, 0.73, 0.54, 0.44, 0.34, 0.29, 0.22, 0.15), 0.4
 """The real tokens of each row, and those of them that have no label."""
 
@@ -173,6 +175,8 @@ class Workload:
     """With `lora`: the layers are in NF4, and the adapters in fp32 with dropout."""
     attention: Literal["sdpa", "eager"] = "sdpa"
     """Only ``eager`` has sinks and soft caps."""
+    skewed: bool = False
+    """A tenth of the experts get about half of the tokens."""
 
     @property
     def is_causal(self) -> bool:
@@ -202,7 +206,7 @@ class Workload:
         return counts
 
     def describe(self) -> str:
-        notes = [name for name in ("checkpointing", "autocast", "lora", "qlora") if getattr(self, name)]
+        notes = [name for name in ("checkpointing", "autocast", "lora", "qlora", "skewed") if getattr(self, name)]
         notes += [] if self.batch == "plain" else [f"{self.batch} batch"]
         size = f"{self.config().num_hidden_layers} layers, {self.rows} x {self.length} tokens"
         return ", ".join([self.model, size, "training" if self.training else "prefill", *notes])
@@ -219,6 +223,8 @@ class Workload:
         dtype = torch.float32 if self.autocast and not self.lora else self.compute_dtype(device)
         with device:
             model = AutoModelForCausalLM.from_config(self.config(), dtype=dtype, attn_implementation=self.attention)
+        for layer in model.model.layers if self.skewed else ():
+            layer.mlp.gate.weight.data[: layer.mlp.gate.num_experts // 10] *= _SKEW
         if self.lora:
             from peft import LoraConfig, get_peft_model
 
@@ -287,6 +293,7 @@ class Workload:
 
 _1B = Workload("Llama-3.2-1B", 4, 4096)
 _8B = Workload("Llama-3-8B", 4, 2048, layers=8)
+_MOE = Workload("Qwen3-30B-A3B with a small vocabulary", 4, 4096, layers=4)
 _TINY = Workload("tiny Llama", 2, 32)
 
 WORKLOADS = {
@@ -310,7 +317,8 @@ WORKLOADS = {
     "long": replace(_1B, rows=1, length=32768, checkpointing=True),
     "gemma2": Workload("Gemma-2-2B", 2, 4096, attention="eager"),
     "oss-2l": Workload("gpt-oss-20b with a small vocabulary", 2, 4096, layers=2, attention="eager"),
-    "moe-4l": Workload("Qwen3-30B-A3B with a small vocabulary", 4, 4096, layers=4),
+    "moe-4l": _MOE,
+    "moe-4l-skewed": replace(_MOE, skewed=True),
     "gpt2": Workload("GPT-2 medium", 16, 1024),
     "mixtral-2l": Workload("Mixtral-8x7B", 4, 2048, layers=2),
 }

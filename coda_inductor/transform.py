@@ -24,6 +24,7 @@ from coda_inductor.options import Options
 from coda_inductor.padding import rewrite as padding
 from coda_inductor.patterns.find import find
 from coda_inductor.patterns.matches import Matches
+from coda_inductor.reparam.codes import FEW_ROWS
 from coda_inductor.reparam.rewrite import call, policies
 from coda_inductor.reparam.rewrite.apply import Record, rewrite
 from coda_inductor.reparam.rewrite.overwrites import Watch
@@ -82,8 +83,7 @@ def transform(
     Unless it will be `wrapped`, the graph keeps its results, and all of them their gradients. If it is a layer of a
     stack, `uniform` tells whether the others are built like it.
     """
-    fp8 = options.precision == "fp8"
-    trials = Trials(target or options.kernels, search=search, skips="rows" not in options.disable, fp8=fp8)
+    trials = Trials(target or options.kernels, options, search=search)
     unfused = options.disable >= set(KINDS) - {"attention", "rows", "experts"}
     for _, body, callers in () if unfused else list(_bodies(module, "", (), set())):
         if set(callers) <= {CHECKPOINT, "invoke_subgraph"} and four_bit.respell(body.graph):
@@ -123,7 +123,8 @@ def transform(
         result.fused += [finding for finding in masks if isinstance(finding, Fused)]
         result.declined += [finding for finding in masks if isinstance(finding, Declined)]
     if result.regions and "rows" not in options.disable:
-        _rows(module, result, replays, options.padding == "skip", mixed=uniform is False, same_random=same_random)
+        facts = {"mixed": uniform is False, "same_random": same_random}
+        _rows(module, result, replays, options.padding == "skip", trials.too_small, **facts)
     if uniform is not None:
         sharing.mark(module, replays)
     for (path, body, _), own in zip(bodies, operations, strict=True):
@@ -132,7 +133,9 @@ def transform(
     return result
 
 
-def _rows(module: GraphModule, result: Transformed, replays: Replays, skips_forward: bool, **facts: bool) -> None:
+def _rows(
+    module: GraphModule, result: Transformed, replays: Replays, skips_forward: bool, too_small: bool, **facts: bool
+) -> None:
     """A graph whose GEMMs skip rows is one site, at its first region's line."""
     sites = (site for records in result.regions.values() for record in records for site in record.sites)
     source = next((site.source for site in sites), source_of(module.graph.output_node()))
@@ -146,6 +149,8 @@ def _rows(module: GraphModule, result: Transformed, replays: Replays, skips_forw
             result.declined += refusal.declining(("rows", source))
     if kernel := next((family for family in ("triton", "cute", "reference") if family in families), None):
         result.fused.append(Fused("rows", source, kernel))
+    elif too_small:
+        result.declined += Refusal(FEW_ROWS, "the layers' GEMMs are short").declining(("rows", source))
 
 
 def _memories(bodies: list[GraphModule], replays: Replays) -> dict[GraphModule, Memory]:

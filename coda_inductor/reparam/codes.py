@@ -7,6 +7,11 @@ LOGITS_READ = Code(
     "The logits were to be lazy, but the graph reads them, or no wrapper around it could compute them later.",
     "Take metrics from the returned logits, outside the compiled function, and do not precompile it.",
 )
+FEW_ROWS = Code(
+    "rows-few",
+    "The backward takes all rows: the step is so small that it waits for the host, and a search would add launches.",
+    "Nothing. Set `coda.kernels` to skip rows regardless.",
+)
 FP8_SCORES = Code(
     "fp8-scores",
     "The site is fused in the model's precision: its layer is a head or a router, whose results are compared.",

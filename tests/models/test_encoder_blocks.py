@@ -109,3 +109,15 @@ def test_an_odd_vocabulary_runs_on_cute_alone(logits):
     assert max(ratio for name, ratio in ratios.items() if name.startswith("d ")) < 1.25
     assert backend.fused == {"layernorm": 1, "loss": 1}
     assert {launch.family for launch in backend.results[0].launches if launch.program.a} == {"cute"}
+
+
+@pytest.mark.parametrize(("reader", "widths"), [("attention", [32] * 3), ("product", [96])])
+def test_a_packed_layer_gives_attention_three_matrices(reader, widths):
+    class Packed(nn.Sequential):
+        def forward(self, x):
+            q, k, v = (piece.view(2, 9, 2, 16).transpose(1, 2) for piece in super().forward(x).split(32, 2))
+            return F.scaled_dot_product_attention(q, k, v) if reader == "attention" else q @ k.mT @ v
+
+    model = Packed(nn.LayerNorm(32), nn.Linear(32, 96)).double()
+    backend = check(model, torch.randn(2, 9, 32, dtype=torch.float64, requires_grad=True))
+    assert [part.width for part in backend.regions[0].forward[0].program.parts] == widths

@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from rows.chats import chat, counting, sites
-from support import Rewritten, Traced, assert_same, check, error_ratios, fused_in, step, tiny_llama
+from support import Rewritten, Traced, assert_same, check, error_ratios, fused_in, step, tiny_llama, traced_only
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from coda_inductor import torch_private as private
+from coda_inductor.lowering.choice import Target
 from coda_inductor.reparam.algebra import chunks
 
 FP64 = torch.float64
@@ -178,3 +180,32 @@ def test_scattered_labels_cost_the_heads_backward_only_their_own_blocks(kernels,
     with FlopCounterMode(display=False) as flops:
         loss.backward()
     assert flops.get_total_flops() == 2 * 2 * 128 * 32 * 515
+
+
+@pytest.mark.parametrize(
+    ("kernels", "rows", "options", "skips"),
+    [
+        ("auto", 2**13, {}, True),
+        ("auto", 2**12, {}, False),
+        ("cute", 256, {}, True),
+        ("auto", 256, {"logits": "lazy"}, True),
+    ],
+)
+def test_auto_searches_only_where_that_can_repay_its_launches(kernels, rows, options, skips):
+    with private.without_data():
+        operands = [torch.empty(size, 1024, dtype=torch.bfloat16, requires_grad=True) for size in (rows, 1024)]
+        backend = traced_only(lambda x, w: x + F.linear(x, w), Target(kernels, 90), *operands, options=options)
+    assert [site.code.name for site in backend.results[0].declined] == ([] if skips else ["rows-few"])
+    assert any(launch.program.skips for launch in backend.results[0].launches) == skips
+
+
+def test_a_gradient_of_an_odd_width_is_aligned_once_for_both_its_gemms():
+    def head(x, weight):
+        return F.linear(F.rms_norm(x, (64,)), weight)
+
+    operands = [torch.randn(size, 64).bfloat16().requires_grad_() for size in (256, 1001)]
+    (graph,) = traced_only(head, Target("cute", 90), *operands).backwards
+    launches = graph.graph.find_nodes(op="call_function", target=torch.ops.coda.launch.default)
+    read = [node.args[0][0].meta["val"] for node in launches if "'a'" in node.args[1]]
+    assert [max(x.stride()) for x in read] == [1008, 1008]
+    assert len(graph.graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)) == 1

@@ -1,5 +1,6 @@
 """Runs a site forward and backward on fake tensors, which shows its launches and whether any kernel refuses."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,13 @@ from coda_inductor.graph.nodes import example
 from coda_inductor.lowering.choice import Target, require
 from coda_inductor.lowering.plan import FEW_ROWS
 from coda_inductor.lowering.run import Launch, recording
+from coda_inductor.options import Options
 from coda_inductor.reparam.regions.protocol import Returned
 from coda_inductor.reparam.rewrite import call, precision
 from coda_inductor.reparam.rewrite.candidates import Candidate
+
+_LEAST_WORK = 2**33
+"""Rows times the width squared. Below it, a layer's backward waits for the host, to which a search only adds."""
 
 
 class Trial(NamedTuple):
@@ -32,9 +37,12 @@ class Trial(NamedTuple):
 class Trials:
     """Sites that differ only in which nodes they read share one trial, so a model costs as many as one layer."""
 
-    def __init__(self, target: Target | str, *, search: bool = False, skips: bool = False, fp8: bool = False) -> None:
+    def __init__(self, target: Target | str, options: Options, *, search: bool = False) -> None:
         """`target` is one for every candidate, or the value of ``coda.kernels`` to use on each site's own device."""
-        self._target, self._search, self._skips, self.fp8 = target, search, skips, fp8
+        self._target, self._search, self.fp8 = target, search, options.precision == "fp8"
+        self._skips, self._asked = "rows" not in options.disable, options.padding == "skip" or options.logits == "lazy"
+        self.too_small = False
+        """Whether a site that trains has kept all its rows for being small."""
         self.targets: set[Target] = set()
         self._known: dict[str, Trial | Refusal] = {}
 
@@ -44,6 +52,8 @@ class Trials:
         target = Target.on(x.device, self._target) if isinstance(self._target, str) else self._target
         trains = any(example(output).requires_grad for output in candidate.outputs)
         skips = self._skips and (target.has_kernels or x.device.type == "cpu")  # The reference would sync a GPU.
+        if skips and target.kernels == "auto" and target.capability and not (self._asked or repays_a_search(*x.shape)):
+            skips, self.too_small = False, self.too_small or trains
         times = not torch.are_deterministic_algorithms_enabled()
         target = target._replace(search=self._search and times, races=self._target == "auto" and times, skips=skips)
         target = target._replace(rows=None if trains else _decoded_rows(x))
@@ -85,6 +95,12 @@ class Trials:
                     outputs, inputs, [torch.empty_like(output) for output in outputs], allow_unused=True
                 )
         return Trial(target, returned, tuple(forward), tuple(backward))
+
+
+def repays_a_search(*sizes: Any) -> bool:
+    """For live blocks, by the shape of a site's input. A symbolic size may be any."""
+    work = math.prod(sizes) * sizes[-1]
+    return not isinstance(work, int) or work >= _LEAST_WORK
 
 
 def _decoded_rows(x: Tensor) -> int | None:

@@ -279,9 +279,19 @@ def inductor_setting(name: str, settings: dict[str, Any]) -> Any:
     return settings[name] if name in settings else operator.attrgetter(name)(config)
 
 
+def _briefly(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    """Names an op that Inductor meets for the first time. In torch 2.11 it spells out the arguments, logged or not.
+
+    Each would be spelled with all the launches before it, along every path, which takes exponential time.
+    """
+    return f"  target: {target}\n  arguments: {[type(x).__name__ for x in (*args, *kwargs.values())]}"
+
+
 def compile_with_inductor(module: Any, inputs: Sequence[Any], settings: dict[str, Any], name: str | None) -> Any:
     from torch._dynamo.backends.inductor import inductor
+    from torch._inductor.exc import OperatorIssue
 
+    OperatorIssue.operator_str = staticmethod(_briefly)  # type: ignore[method-assign]
     return inductor(module, inputs, config_patches=settings, **({"compile_region_name": name} if name else {}))
 
 

@@ -1,6 +1,7 @@
 """The pass's work grows linearly with the number of layers. It is counted in calls, which repeat, not in seconds."""
 
 import cProfile
+import os
 import pstats
 from collections import Counter
 
@@ -11,6 +12,7 @@ from support import llama_counts
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from bench.contenders import launches
 from coda_inductor.options import Options
 from coda_inductor.transform import transform
 
@@ -82,3 +84,18 @@ def test_a_late_layer_costs_what_an_early_one_does():
     early, late = (middle.total() - small.total()) / 8, (large.total() - middle.total()) / 112
     excess = Counter({function: large[function] - 8 * middle[function] for function in large})
     assert late < 1.1 * early, excess.most_common(5)
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
+def test_an_op_that_is_new_to_inductor_does_not_make_it_spell_out_the_launches_before(monkeypatch, tmp_path):
+    @torch.library.custom_op("coda_tests::late", mutates_args=())
+    def late(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    late.register_fake(torch.empty_like)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("torch._inductor.ir.ExternKernel.__str__", lambda _: pytest.fail("a launch was spelled out"))
+    x, weight, before = torch.randn(16, WIDTH), torch.randn(WIDTH, WIDTH), launches()
+    compiled = torch.compile(lambda: late(x + F.linear(x, weight)), backend="coda", options={"coda.kernels": "triton"})
+    torch.testing.assert_close(compiled(), x + x @ weight.T + 1, rtol=1e-4, atol=1e-4)
+    assert launches() - before == {"triton": 1}

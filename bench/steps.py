@@ -47,6 +47,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     )
     add("-c", "--contenders", default="eager,inductor,tuned,liger,coda", help=f"all, or of: {','.join(CONTENDERS)}")
     add("--layers", type=int, help="replace each model's number of layers")
+    add("--rows", type=int, help="replace each batch's number of rows")
     add("--rounds", type=int, default=12, help="timed steps of each contender")
     add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--profile", type=int, nargs="?", const=30, default=0, metavar="TOP", help="list one step's slowest kernels")
@@ -72,7 +73,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def _workload(name: str, args: argparse.Namespace) -> Workload:
-    return replace(_ALL_WORKLOADS[name], layers=args.layers or _ALL_WORKLOADS[name].layers)
+    workload = _ALL_WORKLOADS[name]
+    return replace(workload, layers=args.layers or workload.layers, rows=args.rows or workload.rows)
 
 
 def _failure(job: Job, args: argparse.Namespace, problem: str) -> dict[str, Any]:
@@ -115,7 +117,7 @@ def _in_processes(
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     with tempfile.TemporaryDirectory() as directory:
         common = ["--worker", worker, "--rounds", rounds, "--device", args.device, "--dumps", args.dumps.resolve()]
-        common += ["--profile", args.profile, "--layers", args.layers or 0]
+        common += ["--profile", args.profile, "--layers", args.layers or 0, "--rows", args.rows or 0]
         environment = environment | ({VARIABLE: os.environ.get(VARIABLE, directory)} if worker == "shared" else {})
         running = []
         for index, (name, contenders) in enumerate(jobs):

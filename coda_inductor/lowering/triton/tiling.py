@@ -152,7 +152,7 @@ def _streaming(program: Program, tiling: Tiling, period: int, capability: int) -
 def _pass(program: Program, period: int) -> Tiling:
     """Wide, flat tiles: whole cache lines, and few partial sums in a row. Work on columns wants tall ones."""
     summed, transposes = (any(getattr(x, kind) for x in program.outputs) for kind in ("by_columns", "transposed"))
-    elements, widest = (8192, 128) if transposes else (4096, 64 if period == 1 else 128) if summed else (2048, 1024)
+    elements, widest = (8192, 128) if transposes or (summed and period > 1) else (4096, 64) if summed else (2048, 1024)
     narrowest = max(16, _power_of_two(period))
 
     def cost(lanes: int) -> float:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coda_inductor import tree
-from coda_inductor.epilogue.language import Expr, Value, column, column_sum, row, store, tile
+from coda_inductor.epilogue.language import Expr, Value, call, column, column_sum, gemm, row, store, tile
 from coda_inductor.operands import Adapter, Linear, Norm, Number, is_constant, precise, total
 from coda_inductor.reparam.algebra import vectors
 from coda_inductor.reparam.algebra.norm import Input, NormState, normalised
@@ -95,8 +95,13 @@ class Linears:
     @functools.cached_property
     def beside(self) -> Tensor | None:
         """The share of the input's gradient that is no term of the GEMM, because dropout masks it or a norm shifts."""
-        shares = [_dropped(self.runner.matmul(d_low, adapter.down), adapter) for d_low, adapter in self._indirect]
-        return total([precise(share) for share in shares]).to(shares[0].dtype) if shares else None
+        summed = None
+        for d_low, adapter in self._indirect:
+            share = gemm((d_low, adapter.down.t()))
+            if adapter.dropout is not None:
+                share = call("where", call("eq", tile(adapter.dropout), 0.0), 0.0, share)
+            summed = self.runner.one(store(share if summed is None else share + tile(summed), d_low.dtype))
+        return summed
 
     def input_gradient(self, dzs: Sequence[Tensor]) -> Expr:
         """``sum(dz @ W)`` in one mainloop, the terms side by side along K."""
@@ -198,12 +203,11 @@ def _is_direct(adapter: Adapter, norm: Norm | None) -> bool:
     )
 
 
-def _dropped(x: Tensor, adapter: Adapter, gradient: Tensor | None = None) -> Tensor:
+def _dropped(x: Tensor, adapter: Adapter, gradient: Tensor) -> Tensor:
     """It waits for a `gradient`. The compiler would else compute it in the forward, and save it for each adapter."""
     if adapter.dropout is None:
         return x
-    zero = x.new_zeros(())
-    return x.where(adapter.dropout, zero if gradient is None else torch.ops.coda.after(zero, [gradient]))
+    return x.where(adapter.dropout, torch.ops.coda.after(x.new_zeros(()), [gradient]))
 
 
 def begun(layers: Any, computed: Sequence[Tensor]) -> Any:

@@ -21,6 +21,8 @@ from coda_inductor.lowering.choice import family
 from coda_inductor.lowering.plan import Launcher, Plan
 from coda_inductor.operators import define
 
+_MOST_LAYOUTS = 8
+
 
 class Kernel:
     """All that the launches of one program have in common, worked out once."""
@@ -31,13 +33,14 @@ class Kernel:
         self._row_operand = program.row_operand
         self._outputs = [(part, out, getattr(torch, out.dtype)) for part in program.parts for out in part.outputs]
         self._launchers: dict[int, Launcher] = {}
-        self._last: tuple[int, list[tuple[Any, ...]]] = (-1, [])
+        self._layouts: dict[int, list[tuple[Any, ...]]] = {}
+        """The outputs', for some numbers of rows. Weights of several heights share the kernel of their gradient."""
 
     def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
         """`allocate` and `fill`. A step of few tokens waits for the host, so the usual case takes a short way."""
         like = operands[self._row_operand]
-        (rows, layouts), device = self._last, like.get_device()
-        if rows == like.shape[0] and device in self._launchers and device == private.current_device():
+        layouts, device = self._layouts.get(like.shape[0]), like.get_device()
+        if layouts and device in self._launchers and device == private.current_device():
             outputs = [private.empty_strided_on_gpu(*layout) for layout in layouts]
             self.launches += 1
             self._launchers[device](operands, outputs)
@@ -45,7 +48,8 @@ class Kernel:
         outputs = self.allocate(operands)
         self.fill(operands, outputs)
         if like.is_cuda and like.shape[0]:
-            self._last = (like.shape[0], [(tuple(x.shape), x.stride(), x.dtype) for x in outputs])
+            kept = self._layouts if len(self._layouts) < _MOST_LAYOUTS else {}
+            self._layouts = kept | {like.shape[0]: [(tuple(x.shape), x.stride(), x.dtype) for x in outputs]}
         return outputs
 
     def allocate(self, operands: Sequence[Tensor]) -> list[Tensor]:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from coda_inductor import operators
@@ -47,6 +48,8 @@ class Backend:
     ) -> Callable[..., Any]:
         """For a layer of a stack, `uniform` tells whether the others are built like it."""
         ours, others = split(options)
+        if torch.cuda.is_initialized():
+            private.use_the_workers_assembler()
         settings = private.inductor_settings(mode, others)
         cudagraphs = private.uses_cuda_graphs(module, settings)
         self._used_cuda_graphs |= cudagraphs

@@ -27,6 +27,16 @@ def triton_cache_directory(device: int) -> str:
     return triton_cache_dir(device)
 
 
+def use_the_workers_assembler() -> None:
+    """Inductor's workers take PyTorch's ptxas, and this process only once it has compiled a kernel for Inductor itself.
+
+    Triton's cache tells the two apart, so a kernel of ours could miss what a worker or an earlier run has left there.
+    """
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+
+    _set_triton_ptxas_path()
+
+
 def in_a_worker(function: Callable[..., None], *arguments: Any) -> Future[None] | None:
     """Calls it in one of Inductor's compiling processes, if there are any."""
     from torch._inductor.async_compile import AsyncCompile, get_compile_threads

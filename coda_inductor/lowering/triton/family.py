@@ -1,5 +1,7 @@
 """The Triton kernel family."""
 
+from triton.compiler import CompiledKernel
+
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering.plan import Binary, Launcher, Plan
 from coda_inductor.lowering.triton import compiler, device, kernel, launch, tiling
@@ -19,11 +21,14 @@ def launcher(program: Program, plan: Plan) -> Launcher:
     return kind(program, tiling.Tiling.of(plan))
 
 
-def binary(program: Program, plan: Plan, capability: int) -> Binary:
+def compiled(program: Program, plan: Plan, capability: int) -> CompiledKernel:
     """The kernel for contiguous operands. Triton cannot compile in a process that runs its interpreter."""
-    aligned = Signature(program).aligned_if_contiguous()
-    compiled = compiler.build(program, tiling.Tiling.of(plan), aligned, capability)
-    return Binary(compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata.shared)
+    return compiler.build(program, tiling.Tiling.of(plan), Signature(program).aligned_if_contiguous(), capability)
+
+
+def binary(program: Program, plan: Plan, capability: int) -> Binary:
+    built = compiled(program, plan, capability)
+    return Binary(built.asm["cubin"], built.asm["ptx"], built.metadata.shared)
 
 
 def source(program: Program, plan: Plan) -> tuple[str, str]:

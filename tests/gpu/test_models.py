@@ -48,10 +48,8 @@ def test_an_odd_vocabulary(vocabulary, tied):
     compiled, before = torch.compile(model, backend="coda", fullgraph=True), gemm_launches()
     assert_as_exact_as_eager(model, compiled, **inputs)
 
-    # Only Triton takes the head and its last chunk, which are no multiple of 8 wide.
-    launches = gemm_launches() - before
-    assert launches.total() == LAYER + 1 + count
-    assert launches["cute"] == (LAYER + count - 1 if best_family() == "cute" else 0)
+    # Each of several chunks adds its share of the input's gradient to that of the others.
+    assert gemm_launches() - before == {best_family(): LAYER + 1 + count * (count > 1)}
     outputs = step(model, call=compiled, **inputs)
     expected = torch.nn.functional.cross_entropy(
         outputs["logits"][:, :-1].flatten(0, 1).double(), inputs["labels"][:, 1:].flatten()
@@ -135,7 +133,7 @@ class TestStridedMisalignedOperands:
         yield model, torch.compile(model, backend="coda", fullgraph=True, options={"coda.kernels": family})
         launches = gemm_launches() - before
         assert launches.keys() == {family}
-        assert launches[family] % (LAYER + 2) == 0
+        assert launches[family] % (LAYER + 1) == 0
 
     def test_a_step_is_as_exact_as_eager(self, models):
         assert_as_exact_as_eager(*models, *awkward_inputs())
@@ -176,7 +174,7 @@ def test_reduce_overhead_replays_with_new_batches_and_weights():
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.add_(torch.randn_like(parameter), alpha=0.02)
-    assert launches[0] == {best_family(): LAYER + 1 + len(chunks.chunks(model.config.vocab_size))}
+    assert launches[0] == {best_family(): LAYER + 1 + (0 if REHEARSAL else len(chunks.chunks(model.config.vocab_size)))}
     if not REHEARSAL:
         assert counters["inductor"]["cudagraph_skips"] == skips
         assert launches[-2:] == [{}, {}]  # A replay runs no Python.
@@ -219,4 +217,4 @@ def test_two_thousand_steps_of_changing_lengths_keep_memory_flat():
                 assert state() == warm
         finally:
             gc.enable()
-    assert gemm_launches() - before == {best_family(): 4 * steps * (LAYER + 2)}
+    assert gemm_launches() - before == {best_family(): 4 * steps * (LAYER + 1)}

@@ -17,7 +17,7 @@ def ddp(model, watched, arguments):
     compiled = torch.compile(DistributedDataParallel(model), **watched.settings)
     for _ in range(2):  # DDP rebuilds its buckets after the first step
         found = gradients(model, compiled, arguments)
-    watched.assert_fused(llama_counts(1), gemms=2 * 9)
+    watched.assert_fused(llama_counts(1), gemms=2 * 8)
     return found
 
 

@@ -30,7 +30,9 @@ class Watched:
 
     @staticmethod
     def _launches():
-        return Counter({key: kernel.launches for key, kernel in op.kernels.items() if kernel.program.a})
+        """Of the GEMMs with an epilogue. The plain ones are ours only where rows are skipped."""
+        gemms = {key: x for key, x in op.kernels.items() if x.program.a and x.program.has_epilogue}
+        return Counter({key: kernel.launches for key, kernel in gemms.items()})
 
     def assert_fused(self, counts, gemms):
         graphs = json.loads((self.folder / "report.json").read_text())["graphs"]

@@ -19,7 +19,7 @@ from coda_inductor.graph.nodes import source as source_of
 from coda_inductor.graph.normal import normalise
 from coda_inductor.graph.replay import Replays
 from coda_inductor.lowering.choice import Target
-from coda_inductor.lowering.run import Launch
+from coda_inductor.lowering.run import Launch, kernel_of
 from coda_inductor.options import Options
 from coda_inductor.padding import rewrite as padding
 from coda_inductor.patterns.find import find
@@ -140,14 +140,14 @@ def _rows(
     sites = (site for records in result.regions.values() for record in records for site in record.sites)
     source = next((site.source for site in sites), source_of(module.graph.output_node()))
     gemms = [launch for launch in result.launches if launch.program.a]
-    families = {launch.family for launch in gemms if launch.program.skips}
+    skipping = [launch for launch in gemms if launch.program.skips]
     if skips_forward:
         try:
             result.logits = padding.rewrite(module, replays, result.logits, **facts)
-            families = {launch.family.replace("cublas", "triton") for launch in gemms}
+            skipping = gemms
         except Refusal as refusal:
             result.declined += refusal.declining(("rows", source))
-    if kernel := next((family for family in ("triton", "cute", "reference") if family in families), None):
+    if kernel := kernel_of(skipping):
         result.fused.append(Fused("rows", source, kernel))
     elif too_small:
         result.declined += Refusal(FEW_ROWS, "the layers' GEMMs are short").declining(("rows", source))

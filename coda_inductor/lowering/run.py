@@ -1,7 +1,7 @@
 """Runs epilogue expressions. This is Python that tracing goes through; only ``coda::launch`` stays in the graph."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -32,6 +32,12 @@ class Launch(NamedTuple):
     @property
     def family(self) -> str:
         return self.plan.family if self.plan else "reference"
+
+
+def kernel_of(launches: Iterable[Launch]) -> str | None:
+    """As the report names them: by CuTe only if none is Triton's, as the pass behind cuBLAS is. None for no launch."""
+    families = {launch.family.replace("cublas", "triton") for launch in launches}
+    return next((family for family in ("triton", "cute", "reference") if family in families), None)
 
 
 _recorded: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)

@@ -13,7 +13,7 @@ from coda_inductor import tree
 from coda_inductor.findings import Declined, Fused, Refusal
 from coda_inductor.graph.nodes import example
 from coda_inductor.graph.splice import Splice, numbers
-from coda_inductor.lowering.run import Launch
+from coda_inductor.lowering.run import Launch, kernel_of
 from coda_inductor.operands import Linear
 from coda_inductor.patterns.matches import Matches
 from coda_inductor.reparam.algebra.join import Join
@@ -144,13 +144,13 @@ class _Rewriter:
 
 
 def _fused(candidate: Candidate, trial: Trial) -> Iterator[Fused]:
-    """Each kind with the family of its GEMMs. Where only some could have the CuTe kernels, that is the other one."""
+    """Each kind with the family of its GEMMs."""
     forward = tuple(launch for launch in trial.forward if launch.program.a)
     launches = forward[:1] + tuple(launch for launch in trial.backward if launch.program.has_epilogue)
     kept = None if trial.not_fp8 is None else (trial.not_fp8.code, trial.not_fp8.reason)
     for kind, source in candidate.sites:
         if kind == "residual":  # The norm before the sum comes next, and has the same GEMM.
             launches = forward[-1:]
-        families = {launch.family for launch in launches if launch.program.a and launch.plan}
-        kernel = "triton" if families - {"cute"} else "cute" if families else "reference"
-        yield Fused(kind, source, kernel, fp8=trial.target.fp8, not_fp8=kept, cublas="cublas" in families)
+        gemms = [launch for launch in launches if launch.program.a]
+        cublas = any(launch.family == "cublas" for launch in gemms)
+        yield Fused(kind, source, kernel_of(gemms) or "reference", fp8=trial.target.fp8, not_fp8=kept, cublas=cublas)

@@ -13,9 +13,13 @@ from bench.workloads import SWEEP
 _COLOURS = {
     "inductor": "#9aa0a6",
     "liger": "#e0a030",
-    "coda-mask-only": "#9cc9b4",
     "tuned": "#4a6fa5",
+    "torchao-tensorwise": "#a56aa0",
+    "coda-mask-only": "#9cc9b4",
     "coda": "#1b8a5a",
+    "coda-layers": "#0e5c3a",
+    "coda-skip": "#63c08f",
+    "coda-fp8": "#8fbf26",
 }
 Results = dict[str, dict[str, dict[str, Any]]]
 """By workload, and then by contender."""
@@ -27,10 +31,10 @@ def steps(axes: Axes, results: Results) -> None:
     for place, name in enumerate(names):
         rows = {label: results[name][label] for label in _COLOURS if "median_ms" in results[name].get(label, {})}
         for i, (label, row) in enumerate(rows.items()):
-            y, median = place + 0.18 * (i - (len(rows) - 1) / 2), row["median_ms"]
+            y, median = place + 0.26 * (i - (len(rows) - 1) / 2), row["median_ms"]
             spread = [[median - min(row["milliseconds"])], [max(row["milliseconds"]) - median]]
             legend = None if label in labelled else label
-            axes.barh(y, median, 0.16, xerr=spread, color=_COLOURS[label], label=legend, error_kw={"linewidth": 0.6})
+            axes.barh(y, median, 0.23, xerr=spread, color=_COLOURS[label], label=legend, error_kw={"linewidth": 0.6})
             axes.text(max(row["milliseconds"]) + 4, y, f"{median:.0f}", va="center", fontsize=7)
             labelled.add(label)
     axes.set_yticks(range(len(names)), names)
@@ -65,7 +69,7 @@ def main(argv: list[str] | None = None) -> None:
     reports = [json.loads(path.read_text()) for path in args.results]
     results = {name: each["contenders"] for report in reports for name, each in report["workloads"].items()}
     panels = [draw for draw, swept in ((steps, False), (sweep, True)) if any((n in SWEEP) == swept for n in results)]
-    figure = Figure(figsize=(7 * len(panels), 8), layout="constrained")
+    figure = Figure(figsize=(7 * len(panels), 5.5), layout="constrained")
     for draw, axes in zip(panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True):
         draw(axes, results)
         axes.spines[["top", "right"]].set_visible(False)

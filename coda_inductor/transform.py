@@ -83,7 +83,8 @@ def transform(
     Unless it will be `wrapped`, the graph keeps its results, and all of them their gradients. If it is a layer of a
     stack, `uniform` tells whether the others are built like it.
     """
-    trials = Trials(target or options.kernels, options, search=search)
+    skips, asked = "rows" not in options.disable, options.padding == "skip" or options.logits == "lazy"
+    trials = Trials(target or options.kernels, search=search, skips=skips, asked=asked, fp8=options.precision == "fp8")
     unfused = options.disable >= set(KINDS) - {"attention", "rows", "experts"}
     for _, body, callers in () if unfused else list(_bodies(module, "", (), set())):
         if set(callers) <= {CHECKPOINT, "invoke_subgraph"} and four_bit.respell(body.graph):

@@ -22,34 +22,18 @@ def start_all(graph: Graph) -> None:
     for device, job in dict.fromkeys(jobs):
         if device.type == "cuda":
             major, minor = torch.cuda.get_device_capability(device)
-            private.in_a_worker(_build, private.triton_cache_directory(device.index), 10 * major + minor, *job)
+            build = importlib.import_module("coda_inductor.lowering.triton.ahead").build
+            private.in_a_worker(build, private.triton_cache_directory(device.index), 10 * major + minor, *job)
 
 
 def _job(node: Node) -> tuple[Any, ...] | None:
-    """A module of the Triton family, and what tells its kernels apart. Operands are taken as aligned."""
+    """Which Triton kernels it needs, and what tells those apart. Operands are taken as aligned."""
     arguments: Any = node.args
     if node.target is LAUNCH and (call := call_of(node)).plan.family == "triton":
-        return "family", call.program, call.plan
+        return "program", call.program, call.plan
     if node.target is _coda.sums.default:
         return "sums", value(node)[0].dtype
     if node.target is _coda.nonzero_blocks.default and arguments[1]:
         scanned = ((x.dtype, private.typical(math.prod(x.shape[1:])), True) for x in map(value, arguments[0]))
         return "blocks", tuple(scanned), arguments[2] is not None
     return None
-
-
-def _build(directory: str, capability: int, module: str, *arguments: Any) -> None:
-    """Leaves them in Triton's cache."""
-    import triton
-    from triton.backends.nvidia import driver
-
-    own = importlib.import_module(f"coda_inductor.lowering.triton.{module}")
-    with triton.knobs.cache.scope():
-        triton.knobs.cache.dir = directory
-        if module == "family":
-            built = [own.compiled(*arguments, capability)]
-        else:
-            built = [kernel.build(capability) for kernel in own.kernels(*arguments)]
-        # Triton 3.6 also compiles C for each signature, which takes longer than most kernels.
-        for compiled in built if hasattr(driver, "make_launcher") else ():
-            driver.CudaLauncher(compiled.src, compiled.metadata)

@@ -36,7 +36,7 @@ def summed(partials: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return results
 
 
-def kernels(dtype: torch.dtype) -> list[Plain]:
+def kernel(dtype: torch.dtype) -> Plain:
     own = {"x": "*fp32", "out": "*" + compiler.TYPES[dtype_name(dtype)], "width": "i32", "count": "i32", "first": "i32"}
     types = {f"{name}{i}": kind for i in range(MOST_SUMS) for name, kind in own.items()}
     lines = [f"{name} = {name}0" for name in own]
@@ -44,9 +44,9 @@ def kernels(dtype: torch.dtype) -> list[Plain]:
         lines += [f"{name} = tl.where(tl.program_id(0) >= first{i}, {name}{i}, {name})" for name in own]
     for branch, (rows, lanes) in ((f"if count <= {_FEW}:", _FLAT), ("else:", _TALL)):
         lines += [branch, f"    sum_columns(x, out, width, count, tl.program_id(0) - first, {rows}, {lanes})"]
-    return [Plain.of("coda_pass_sums", types, lines, tuple(i for i in range(len(types)) if i % len(own) < 3))]
+    return Plain.of("coda_pass_sums", types, lines, tuple(i for i in range(len(types)) if i % len(own) < 3))
 
 
 @functools.cache
 def _launcher(dtype: torch.dtype, index: int) -> Callable[..., None]:
-    return kernels(dtype)[0].launcher(index)
+    return kernel(dtype).launcher(index)

@@ -16,7 +16,6 @@ from coda_inductor.graph.nodes import example
 from coda_inductor.lowering.choice import Target, require
 from coda_inductor.lowering.plan import FEW_ROWS
 from coda_inductor.lowering.run import Launch, recording
-from coda_inductor.options import Options
 from coda_inductor.reparam.regions.protocol import Returned
 from coda_inductor.reparam.rewrite import call, precision
 from coda_inductor.reparam.rewrite.candidates import Candidate
@@ -37,10 +36,12 @@ class Trial(NamedTuple):
 class Trials:
     """Sites that differ only in which nodes they read share one trial, so a model costs as many as one layer."""
 
-    def __init__(self, target: Target | str, options: Options, *, search: bool = False) -> None:
-        """`target` is one for every candidate, or the value of ``coda.kernels`` to use on each site's own device."""
-        self._target, self._search, self.fp8 = target, search, options.precision == "fp8"
-        self._skips, self._asked = "rows" not in options.disable, options.padding == "skip" or options.logits == "lazy"
+    def __init__(self, target: Target | str, *, search: bool, skips: bool, asked: bool, fp8: bool) -> None:
+        """`target` is one for every candidate, or the value of ``coda.kernels`` to use on each site's own device.
+
+        If an option has `asked` for rows to be skipped, they are at any size.
+        """
+        self._target, self._search, self._skips, self._asked, self.fp8 = target, search, skips, asked, fp8
         self.too_small = False
         """Whether a site that trains has kept all its rows for being small."""
         self.targets: set[Target] = set()

@@ -1,0 +1,24 @@
+"""What a worker does so that a kernel's first launch finds it in Triton's cache."""
+
+from typing import Any
+
+import triton
+from triton.backends.nvidia import driver
+
+from coda_inductor.lowering.triton import blocks, family, sums
+
+
+def build(directory: str, capability: int, kind: str, *arguments: Any) -> None:
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = directory
+        for compiled in _compiled(capability, kind, arguments):
+            if hasattr(driver, "make_launcher"):  # Triton 3.6 compiles C for each signature, which is as slow.
+                driver.CudaLauncher(compiled.src, compiled.metadata)
+
+
+def _compiled(capability: int, kind: str, arguments: Any) -> list[Any]:
+    if kind == "program":
+        program, plan = arguments
+        return [family.compiled(program, plan, capability)]
+    kernels = blocks.kernels(*arguments) if kind == "blocks" else [sums.kernel(*arguments)]
+    return [kernel.build(capability) for kernel in kernels]

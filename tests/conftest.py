@@ -41,3 +41,9 @@ def fresh_state():
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def tiny_steps_skip(monkeypatch):
+    """On a GPU, ``auto`` then treats a tiny model's rows as it does a real one's."""
+    monkeypatch.setattr("coda_inductor.reparam.rewrite.trial._LEAST_WORK", 0)

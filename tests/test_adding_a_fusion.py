@@ -59,7 +59,7 @@ def on_hopper(model, width, kernels):
     return traced_only(model.bfloat16(), Target(kernels, 90), h=h)
 
 
-def test_cute_plans_it(page):
+def test_cute_plans_it(page, tiny_steps_skip):
     backend = on_hopper(page.Attention(256, 64), 256, "auto")
     assert [(site.kind, site.kernel) for site in backend.results[0].fused] == sites("cute")
     ((program, plan, _),) = backend.regions[0].forward

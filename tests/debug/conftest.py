@@ -45,7 +45,7 @@ def no_code(monkeypatch):
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, tiny_steps_skip):
     """Runs the command line, and gives its status, its output and its errors."""
 
     def run(*arguments):

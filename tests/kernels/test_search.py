@@ -116,7 +116,7 @@ def raced(monkeypatch):
     return run
 
 
-def test_an_untimed_card_races_each_gemm_that_skips_no_rows(raced, tmp_path):
+def test_an_untimed_card_races_each_gemm_that_skips_no_rows(raced, tmp_path, tiny_steps_skip):
     timed, sites = raced(tmp_path / "dump")
     assert (len(timed), any(program.skips for program in timed)) == (5, False)
     assert {(site["kernel"], site.get("gemm")) for site in sites if site["kind"] != "rows"} == {("triton", "cublas")}
@@ -124,7 +124,7 @@ def test_an_untimed_card_races_each_gemm_that_skips_no_rows(raced, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["forced", "deterministic"])
-def test_nothing_is_timed(how, monkeypatch, request):
+def test_nothing_is_timed(how, monkeypatch, request, tiny_steps_skip):
     monkeypatch.setattr(search, "fastest", lambda *_: pytest.fail("plans were timed"))
     monkeypatch.setattr(Target, "on", lambda device, kernels: Target(kernels, 80))
     torch.use_deterministic_algorithms(how == "deterministic")

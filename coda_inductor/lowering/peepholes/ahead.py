@@ -2,6 +2,7 @@
 
 import importlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,9 +17,13 @@ _coda = torch.ops.coda
 
 
 def start_all(graph: Graph) -> None:
-    for call in map(call_of, graph.find_nodes(op="call_function", target=LAUNCH)):
+    # Layers repeat their launches, so each is read once.
+    distinct = {node.args[1:]: node for node in graph.find_nodes(op="call_function", target=LAUNCH)}
+    calls = list(map(call_of, distinct.values()))
+    for call in calls:
         start_compiling(call.program, call.plan)
-    jobs = ((value(node.all_input_nodes[0]).device, job) for node in graph.nodes if (job := _job(node)))
+    needs = [(call.node, ("program", call.program, call.plan)) for call in calls if call.plan.family == "triton"]
+    jobs = [(value(node.all_input_nodes[0]).device, job) for node, job in (*needs, *_plain_jobs(graph))]
     for device, job in dict.fromkeys(jobs):
         if device.type == "cuda":
             major, minor = torch.cuda.get_device_capability(device)
@@ -26,14 +31,12 @@ def start_all(graph: Graph) -> None:
             private.in_a_worker(build, private.triton_cache_directory(device.index), 10 * major + minor, *job)
 
 
-def _job(node: Node) -> tuple[Any, ...] | None:
-    """Which Triton kernels it needs, and what tells those apart. Operands are taken as aligned."""
-    arguments: Any = node.args
-    if node.target is LAUNCH and (call := call_of(node)).plan.family == "triton":
-        return "program", call.program, call.plan
-    if node.target is _coda.sums.default:
-        return "sums", value(node)[0].dtype
-    if node.target is _coda.nonzero_blocks.default and arguments[1]:
-        scanned = ((x.dtype, private.typical(math.prod(x.shape[1:])), True) for x in map(value, arguments[0]))
-        return "blocks", tuple(scanned), arguments[2] is not None
-    return None
+def _plain_jobs(graph: Graph) -> Iterator[tuple[Node, tuple[Any, ...]]]:
+    """The searches and the sums, each with what tells its kernels apart. Operands are taken as aligned."""
+    for search in graph.find_nodes(op="call_function", target=_coda.nonzero_blocks.default):
+        tensors, by_kernel, known = search.args
+        if by_kernel:
+            scanned = ((x.dtype, private.typical(math.prod(x.shape[1:])), True) for x in map(value, tensors))
+            yield search, ("blocks", tuple(scanned), known is not None)
+    for node in graph.find_nodes(op="call_function", target=_coda.sums.default):
+        yield node, ("sums", value(node)[0].dtype)

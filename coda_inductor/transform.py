@@ -24,7 +24,7 @@ from coda_inductor.options import Options
 from coda_inductor.padding import rewrite as padding
 from coda_inductor.patterns.find import find
 from coda_inductor.patterns.matches import Matches
-from coda_inductor.reparam.codes import FEW_ROWS
+from coda_inductor.reparam.codes import SMALL_STEP
 from coda_inductor.reparam.rewrite import call, policies
 from coda_inductor.reparam.rewrite.apply import Record, rewrite
 from coda_inductor.reparam.rewrite.overwrites import Watch
@@ -151,7 +151,7 @@ def _rows(
     if kernel := kernel_of(skipping):
         result.fused.append(Fused("rows", source, kernel))
     elif too_small:
-        result.declined += Refusal(FEW_ROWS, "the layers' GEMMs are short").declining(("rows", source))
+        result.declined += Refusal(SMALL_STEP, "the layers' GEMMs are short").declining(("rows", source))
 
 
 def _memories(bodies: list[GraphModule], replays: Replays) -> dict[GraphModule, Memory]:

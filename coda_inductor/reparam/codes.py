@@ -7,7 +7,7 @@ LOGITS_READ = Code(
     "The logits were to be lazy, but the graph reads them, or no wrapper around it could compute them later.",
     "Take metrics from the returned logits, outside the compiled function, and do not precompile it.",
 )
-FEW_ROWS = Code(
+SMALL_STEP = Code(
     "rows-few",
     "The backward takes all rows: the step is so small that it waits for the host, and a search would add launches.",
     "Nothing. Set `coda.kernels` to skip rows regardless.",

@@ -10,6 +10,7 @@ from spelled_cases import SPELLINGS, WITH_A_LEARNED_BIAS, WITH_SINKS, additive, 
 from support import dumping
 
 from coda_inductor.attention.kernels import choice, flash4
+from coda_inductor.attention.structure import recover, spans
 
 pytestmark = pytest.mark.gpu
 N = 300
@@ -147,11 +148,14 @@ def test_dropout_drops_the_same_weights_in_the_backward(kind, checkpointed):
 def test_dropout_is_the_same_where_the_backward_omits_padded_queries():
     layer = around(lambda s, m: F.dropout((s * 0.1 + additive(m, s)).softmax(-1), 0.3))
     operands, mask = on_gpu(n=400), MASKS["bidirectional-padded"][0](400).cuda()
+    assert recover(spans(mask[:, 0].cpu()), BATCH, 400, 400).header.trailing
+    choice.ran.clear()
     out = torch.compile(layer, backend="coda", fullgraph=True)(*operands, mask=mask)
     grad = torch.randn_like(out) * mask[:, 0].any(1)[:, :, None, None]
     trimmed = torch.autograd.grad(out, operands, grad, retain_graph=True)
     grad[0, -1, 0, 0] = 1e-30
     torch.testing.assert_close(trimmed, torch.autograd.grad(out, operands, grad), rtol=0.01, atol=1e-4)
+    assert set(choice.ran) == {"flash-attn-2"}
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])

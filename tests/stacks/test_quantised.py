@@ -156,3 +156,15 @@ def test_other_quantised_layers_are_declined_by_name():
         torch.compile(model, backend=backend)(**batch(model))
     assert {code for _, code in backend.declined} == {"quantised-layer"}
     assert all("_weight_int8pack_mm" in site.reason for site in backend.results[0].declined)
+
+
+def test_an_adapters_dropout_masks_its_gradient_in_an_epilogue():
+    def layer(x, weight, down, up):
+        linear = torch.nn.functional.linear
+        return x + (linear(x, weight) + linear(linear(torch.nn.functional.dropout(x, 0.1), down), up))
+
+    operands = [torch.randn(shape, requires_grad=True) for shape in ((8, 32), (32, 32), (4, 32), (32, 4))]
+    backend = Traced()
+    torch.compile(layer, backend=backend, fullgraph=True)(*operands)
+    gemms = [launch.program for launch in backend.regions[0].backward if launch.program.a]
+    assert sum(any(operand.dtype == "bool" for operand in program.operands) for program in gemms) == 1

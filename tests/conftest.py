@@ -4,6 +4,10 @@ import os
 
 import pytest
 
+from coda_inductor import fingerprint
+
+# Some tests hand our ops to Inductor without the backend, whose key alone tells one version of them from another.
+os.environ.setdefault("TORCH_COMPILE_CACHE_KEY_TAG", fingerprint.sources(fingerprint.PACKAGE))
 # Inductor then writes scalar C++, which compiles in a fraction of the time, and builds no programs to probe the CPU.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 

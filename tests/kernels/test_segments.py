@@ -7,10 +7,11 @@ import torch
 
 from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.build import build
-from coda_inductor.epilogue.language import column, gemm, row_sum, store
+from coda_inductor.epilogue.language import column, gathered, gemm, row_sum, store
 from coda_inductor.epilogue.program import BLOCK
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import op
+from coda_inductor.lowering.cute import defaults
 from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from tests.kernels import cases
 from tests.kernels.test_skipping import DEVICE, FAMILIES, assert_right, listed, planned
@@ -92,6 +93,30 @@ def test_a_block_reads_its_segments_operands(write, transposed, kernels):
     for pattern in QUICK:
         program, operands = along_rows(write, pattern, transposed=transposed)
         assert_right(program, operands, planned(kernels, program, None))
+
+
+@pytest.mark.parametrize("width", [24, 600])
+def test_a_gather_goes_down_one_strip_of_columns_after_another(width):
+    for pattern in (PATTERNS["gaps"], PATTERNS["none"]):
+        live, dead, segments, _ = lists(pattern)
+        x = cases.Data(50, cases.BF16, "contiguous", DEVICE).matrix(50, width, 8, 1)
+        taken = gathered(x, torch.randint(50, dead.shape, device=DEVICE))
+        program, operands = build([store(taken, x.dtype), row_sum(taken)], blocks=live, segments=segments)
+        plan = planned("triton", program, None)
+        assert (dict(plan.options)["downwards"], plan.columns) == (1, 32 if width == 24 else 128)
+        assert_right(program, operands, plan)
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "tile"),
+    [(768, 2048, (64, 256, 0)), (5760, 2880, (64, 256, 0)), (2880, 5760, (128, 192, 1))],
+)
+def test_a_grouped_tile_is_cooperative_unless_its_pairs_would_overhang(depth, width, tile):
+    program, _ = along_rows(lambda d, n, k, _: [store(gemm((d.a(k), stack(d, n, k, False))), d.dtype)], "0", 8, 8)
+    operands = tuple(x._replace(width=depth) if x.role in ("a", "b") else x for x in program.operands)
+    program = program._replace(operands=operands, parts=(program.parts[0]._replace(width=width),))
+    tiling = Tiling.of(defaults.plan(program, 36736))
+    assert (tiling[:3], tiling.cluster_m, tiling.cluster_n) == (tile, 1, 2)
 
 
 @pytest.mark.parametrize("kernels", FAMILIES)

@@ -32,7 +32,8 @@ def walk(program: Program, tiling: Tiling, live: Body, dead: Body) -> Iterator[s
 def _parts(program: Program, tiling: Tiling, tile: Body, moved: list[str]) -> Iterator[str]:
     for i, part in enumerate(program.parts):
         across = tiling.column_tiles(part)
-        place = f"locate(tile, row_tiles, {across})" if program.a else f"tile // {across}, tile % {across}"
+        in_order = "tile % row_tiles, tile // row_tiles" if tiling.downwards else f"tile // {across}, tile % {across}"
+        place = f"locate(tile, row_tiles, {across})" if program.a else in_order
         tiles, body = f"row_tiles * {across}", [f"tile_m, tile_n = {place}", *moved, *tile(i)]
         if tiling.persistent:
             yield f"for tile in tl.range(first, {tiles}, tl.num_programs(0), flatten=True):"

@@ -28,6 +28,8 @@ _SHARE_BYTES = 512 * _KIB
 """A block reads this much in about twice the time that it takes to hand its sum to another."""
 _WIDEST_GEMM_TILE = 256
 _WIDEST_PASS_TILE = 16384
+_GATHERED_LANES = 256
+"""Such a strip of 16,384 rows in bf16 takes 8 MiB of the L2 cache."""
 
 
 class Tiling(NamedTuple):
@@ -59,6 +61,8 @@ class Tiling(NamedTuple):
     """A bit for each stored output that goes into one slot of a longer tensor: see ``peepholes/slots.py``."""
     slot_axis: int = 0
     slot_width: int = 0
+    downwards: int = 0
+    """Whether a pass finishes one strip of columns before it starts the next."""
 
     def plan(self) -> Plan:
         options = tuple(zip(self._fields[2:], self[2:], strict=True))
@@ -150,10 +154,14 @@ def _streaming(program: Program, tiling: Tiling, period: int, capability: int) -
 
 
 def _pass(program: Program, period: int) -> Tiling:
-    """Wide, flat tiles: whole cache lines, and few partial sums in a row. Work on columns wants tall ones."""
+    """Wide, flat tiles: whole cache lines, and few partial sums in a row. Work on columns wants tall ones.
+
+    A gather into segments reads each row several times, far apart. The cache can keep a strip of them for that long.
+    """
     summed, transposes = (any(getattr(x, kind) for x in program.outputs) for kind in ("by_columns", "transposed"))
     elements, widest = (8192, 128) if transposes or (summed and period > 1) else (4096, 64) if summed else (2048, 1024)
-    narrowest = max(16, _power_of_two(period))
+    downwards = program.segmented and not (summed or transposes) and any(x.role == "lookup" for x in program.operands)
+    widest, narrowest = _GATHERED_LANES if downwards else widest, max(16, _power_of_two(period))
 
     def cost(lanes: int) -> float:
         """The lanes computed for one row, and a charge for each tile, which stands for its partial sums."""
@@ -162,7 +170,8 @@ def _pass(program: Program, period: int) -> Tiling:
     lanes = min((narrowest << i for i in range(max(widest // narrowest, 1).bit_length())), key=cost)
     rows = min(max(elements // lanes, 1), BLOCK if program.skips else elements)
     rows = BLOCK if transposes else rows
-    return Tiling(rows, lanes // period * period, lanes, lanes, warps=min(max(rows * lanes // 1024, 4), 16))
+    warps = min(max(rows * lanes // 1024, 4), 16)
+    return Tiling(rows, lanes // period * period, lanes, lanes, warps, downwards=int(downwards))
 
 
 def _gemm(program: Program, period: int, bucket: int, capability: int) -> Tiling:

@@ -98,6 +98,5 @@ class Route(NamedTuple):
         return sample_sum(value, self.live.shape[0], dtype)
 
     def of_experts(self, sums: Tensor) -> Tensor:
-        """The sum of each expert's blocks."""
-        own = (self.expert == torch.arange(len(self.edges) - 1, device=sums.device)[:, None]) & self.live
-        return sums.where(own[:, :, None], 0).sum(1)
+        """The sum of each expert's blocks, in their order. A dead block's sums are zero."""
+        return torch.segment_reduce(sums, "sum", offsets=self.edges, unsafe=True)

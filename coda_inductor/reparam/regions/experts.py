@@ -60,7 +60,7 @@ class Experts(NamedTuple):
         x, dtype = self.input.x, self.tail.dtype
         route = Route.of(self.routing, x.shape[0], int(self.tail.weight.shape[0]))
         grouped, trained = route.runner(runner), self._reads_z(gradients)
-        products = Stacks(grouped, *self.linears).forward(x[route.token].to(dtype))
+        products = Stacks(grouped, *self.linears).forward(self._rows(grouped, route.token))
         kept: Results = {i: store(z, dtype, scratch=True) for i, z in enumerate(products)}
         if self._turns.arguments > 1:
             (computed,) = grouped.launch(kept)
@@ -92,7 +92,11 @@ class Experts(NamedTuple):
             gradients.add(x, route.of_tokens(computed["dx"]))
         if gradients.wants(*(linear.weight for linear in self.linears)):
             # The compiler would else save the forward's copy of these rows.
-            first.weight_gradients(slopes, x[torch.ops.coda.after(route.token, dzs)].to(dtype), gradients)
+            first.weight_gradients(slopes, self._rows(grouped, torch.ops.coda.after(route.token, dzs)), gradients)
+
+    def _rows(self, grouped: Runner, tokens: Tensor) -> Tensor:
+        """The input, with a row for each choice."""
+        return grouped.one(store(gathered(self.input.x, tokens), self.tail.dtype, scratch=True))
 
     def _through_tail(self, grouped: Runner, route: Route, dy: Tensor, zs: Any, gradients: Gradients) -> list[Tensor]:
         """From the tokens' `dy`: gives the tail, the weights and the biases their gradients, and returns those of z."""

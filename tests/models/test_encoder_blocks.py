@@ -83,6 +83,34 @@ def test_adaln_in_bf16_sums_whole_blocks_in_its_epilogues(kernels, length):
     assert [output.sink for output in norm_backward.outputs].count("column_sum") == 2 * (length == 128)
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="for the reference")
+@pytest.mark.parametrize(("length", "late"), [(15, True), (16, False)])
+def test_weights_that_outweigh_the_rows_are_not_read_for_the_norms_sums(length, late, monkeypatch):
+    monkeypatch.setattr("coda_inductor.reparam.rewrite.candidates._LARGE_WEIGHTS", 128 * WIDTH)
+    x, condition = (torch.randn(2, *shape).double().requires_grad_() for shape in ((length, WIDTH), (4 * WIDTH,)))
+    for model, inputs in ((Modulated(), (x, condition)), (PostNorm(), (x,))):
+        model = unsettle(model).double()
+        compiled = torch.compile(model, backend=(backend := Traced(same_random=True)), dynamic=False)
+        assert_same(seeded(model, compiled, *inputs), seeded(model, model, *inputs), 1e-12)
+        gemms = (launch.program for launch in backend.regions[-1].backward if launch.program.a)
+        assert backend.fused == FUSED
+        assert any(output.sink == "row_sum" for program in gemms for output in program.outputs) != late
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="for the reference")
+def test_under_autocast_a_late_norm_leaves_the_streams_gradient_in_fp32():
+    def post_norm(x, weight):
+        normed = F.layer_norm(x, (WIDTH,))
+        return normed * 2, F.linear(normed, weight)
+
+    operands = torch.randn(9, WIDTH, requires_grad=True), torch.zeros(WIDTH, WIDTH)
+    backend, upstream = Traced(), (torch.randn(9, WIDTH), torch.ones(9, WIDTH).bfloat16())
+    with torch.autocast("cpu"):
+        results = [call(*operands) for call in (torch.compile(post_norm, backend=backend), post_norm)]
+    assert backend.fused == {"layernorm": 1}
+    assert error(*(torch.autograd.grad(own, operands[0], upstream)[0] for own in results)) < 1e-6
+
+
 def test_adaln_through_inductor(tmp_path):
     model, *inputs = modulated(2, 256, torch.bfloat16 if DEVICE == "cuda" else torch.float32)
     before = sum(kernel.launches for kernel in op.kernels.values())

@@ -107,7 +107,9 @@ class Backward:
             gradients.add(x, self.summed(x.dtype, carried, gradients.take(x)))
             return None
         if gradients.wants(x) and not self.sums_early:
-            return self._through_norm_alone(self.summed(self.linears.layers[0].dtype, carried), keep)
+            dtype = self.linears.layers[0].dtype  # Under autocast, a stream's gradient is wider than that.
+            dtype = dtype if carried is None else torch.promote_types(dtype, x.dtype)
+            return self._through_norm_alone(self.summed(dtype, carried), keep)
         if self.sums_early and (tiles := [tile(x) for x in (carried, self.linears.beside) if x is not None]):
             for name, sums in self.runner.unfused.launch(norms.row_sums(self.input, total(tiles)))[0].items():
                 self._sums[str(name)].append(sums)

@@ -39,6 +39,8 @@ class Mlp(NamedTuple):
     """Given if the norm's result has other readers."""
     passed: Layout | None
     """Given if the input is to be handed on."""
+    late: bool
+    """Whether the backward takes the norm's row sums after its GEMM."""
 
     def apply(self, runner: Runner) -> Returned:
         prepare = Preparation(self)
@@ -75,7 +77,7 @@ class Mlp(NamedTuple):
     def backward(self, runner: Runner, gradients: Gradients, saved: Any, upstream: Any) -> None:
         (state, zs, measured, begun, ended), (dy, d_normed, d_passed, _) = saved, upstream
         gradients.add(self.input.x, d_passed)
-        backward = Backward(runner, self.input._replace(state=state), gradients)
+        backward = Backward(runner, self.input._replace(state=state), gradients, late=self.late)
         if dy is None:
             return backward.finish(d_normed)
         if self.join and self.join.residual is None:

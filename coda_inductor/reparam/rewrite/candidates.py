@@ -1,11 +1,13 @@
 """Describes matches as regions. Where a region will hold a tensor or a number, its description has the node."""
 
+import math
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coda_inductor import torch_private as private
 from coda_inductor import tree
@@ -30,6 +32,8 @@ from coda_inductor.reparam.runtime.layout import Layout, inverse
 
 _WIDE = 4
 """Results this many times as wide as the input cost more to read again than a pass after the backward's GEMM does."""
+_LARGE_WEIGHTS = 2**23
+"""Reading so many elements takes longer than the two launches of such a pass."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +72,7 @@ def of_projection(
     input = Input(x, _norm(match.norm))
     passed = layout(x) if hand_on else None
     normed, found = layout(match.normed[0]) if match.normed else None, match.sites
+    late = _outweighs_its_rows(input, layers)
     region: Region
     match match.branches:
         case [matches.Loss() as loss]:
@@ -78,11 +83,12 @@ def of_projection(
             found += residual.sites if residual else []
             join = _join(residual, following) if residual else None
             join = join._replace(residual=None) if join and join.residual in match.normed else join
-            region = Mlp(input, _map(branch), tail.linear, join, layout(outputs[0]), normed, passed)
+            region = Mlp(input, _map(branch), tail.linear, join, layout(outputs[0]), normed, passed, late)
         case _:
             branches, results = zip(*map(_branch, match.branches), strict=True)
             outputs, layouts = zip(*(item for own in results for item in own.items()), strict=True)
-            region = Projection(input, branches, layouts, normed, passed, _is_late(x, results, branches, returned))
+            late = late or _is_late(x, results, branches, returned)
+            region = Projection(input, branches, layouts, normed, passed, late)
     if match.norm and match.norm.shared.intersection(tree.find(region, Node)):
         raise Refusal(SECOND_READER, "the norm's result is also an operand of the layers that read it")
     cover = match.cover | residual.cover if residual else match.cover
@@ -99,6 +105,15 @@ def _numbered(region: Any) -> Any:
     """With its dropouts counted from zero, so that it equals the same region in another layer."""
     orders = sorted({dropout.order for dropout in tree.find(region, Dropout)})
     return tree.replace(region, Dropout, lambda dropout: dropout._replace(order=orders.index(dropout.order)))
+
+
+def _outweighs_its_rows(input: Input, layers: Sequence[matches.Layer]) -> bool:
+    """Before the GEMM, a mean or a shift costs a pass over the weights, and after it about four over the rows."""
+    if input.norm is None or not (input.norm.centred or input.norm.shift is not None):
+        return False
+    *rows, depth = example(input.x).shape
+    width = sum(private.typical(example(layer.output).shape[-1]) for layer in layers)
+    return width * private.typical(depth) >= _LARGE_WEIGHTS and statically_known_true(width > 4 * math.prod(rows))
 
 
 def _is_late(x: Node, results: Sequence[Iterable[Node]], branches: Sequence[Branch], returned: Container[Any]) -> bool:

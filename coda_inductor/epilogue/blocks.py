@@ -31,6 +31,12 @@ def listed(live: Tensor) -> Tensor:
     return torch.cat((live.sum()[None], torch.zeros_like(block).scatter(0, place, block))).int()
 
 
+def everything(size: int, device: torch.device) -> Tensor:
+    """All blocks, as a list. Through `listed`, a graph would compile again where one block turns into two."""
+    places = torch.arange(-1, count(size), device=device, dtype=torch.int32)
+    return places.where(places >= 0, count(size))
+
+
 def positions(blocks: Tensor, size: int) -> Tensor:
     """Those in the live blocks, among `size`."""
     live = blocks[1 : 1 + int(blocks[0])].long()

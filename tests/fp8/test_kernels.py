@@ -139,6 +139,25 @@ def test_no_row_is_flushed_and_none_spoils_another(kernels):
     assert ((found - expected[8:72]).norm(dim=1) <= 0.07 * expected[8:72].norm(dim=1)).all()
 
 
+@pytest.mark.parametrize("kernels", ["reference", *FAMILIES])
+@pytest.mark.parametrize(("width", "count"), [(272, 16), (512, 32)])
+def test_outliers_are_a_term_in_bf16_beside_an_adapters(width, count, kernels):
+    x, weight, low, up = (
+        torch.randn(*shape, device=DEVICE) for shape in ((70, width), (48, width), (70, 16), (48, 16))
+    )
+    x[:, [5, width - 1]] -= 100
+    x[3, 9], x[4, 5], x[5] = math.nan, math.inf, 0
+    x, weight, low, up = (y.bfloat16() for y in (x, weight, low, up))
+    columns = fp8.outliers_of(x).columns.tolist()
+    assert (len(set(columns)), width - 1 in columns) == (count, True)
+    expected = x.double() @ weight.double().T + low.double() @ up.double().T
+    for stored in (weight, weight.T.contiguous().T):
+        found = runner(kernels).one(store(Rows.of_input(runner(kernels), x).times([stored], (low, up)), torch.float32))
+        assert not found[3:5].isfinite().any()
+        errors, norms = (y.norm(dim=1)[[0, 1, 2, *range(5, 70)]] for y in (found - expected, expected))
+        assert (errors <= 0.012 * norms).all()
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_weights_rounding_does_not_follow_its_rows_peak(transposed):
     weight = torch.randn(32, 32).clamp(-2, 2)

@@ -185,6 +185,39 @@ def test_an_adapter_far_larger_than_its_layer_keeps_its_precision():
     assert error(found, layer(*operands)) < 2**-8
 
 
+def with_outliers(rows, width=512):
+    """Three channels are 50 times as large as the others, and the operands of a layer that reads them."""
+    x = torch.randn(rows, width)
+    x[:, [3, 70, width - 1]] += 50
+    return x.requires_grad_(), torch.randn(48, width).requires_grad_(), torch.randn(rows, 48)
+
+
+def joined(x, weight, residual):
+    return residual + F.linear(x, weight)
+
+
+def test_outlying_channels_keep_their_precision_at_every_length(tmp_path):
+    options = {"coda.precision": "fp8", "coda.dump": tmp_path}
+    compiled = torch.compile(joined, backend="coda", dynamic=True, fullgraph=True, options=options)
+    for rows in (5, 200):
+        operands = with_outliers(rows)
+        found, exact = compiled(*operands), joined(*operands)
+        assert 0.004 < error(found, exact) < 0.012  # 0.03 with every channel in FP8
+        for own, right in zip(
+            *(torch.autograd.grad(y, operands[:2], operands[2]) for y in (found, exact)), strict=True
+        ):
+            assert error(own, right) < 0.06
+    (graph,) = json.loads((tmp_path / "report.json").read_text())["graphs"]
+    assert [(site["kind"], site["precision"]) for site in graph["fused"] if site["kind"] != "rows"] == [
+        ("residual", "fp8")
+    ]
+
+
+def test_a_layer_with_no_rows_has_no_outliers():
+    found = torch.compile(joined, backend=Rewritten(precision="fp8"))(*with_outliers(0))
+    assert found.shape == (0, 48)
+
+
 @pytest.mark.parametrize(
     ("family", "kernels"), [("gpt_oss", "reference"), pytest.param("qwen3_moe", "triton", marks=cpu_only)]
 )

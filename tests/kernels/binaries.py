@@ -41,16 +41,17 @@ def mainloops(sass):
     """The instructions of the shortest cycle through each matrix instruction that lies on one.
 
     A persistent kernel may fold its epilogue into the loop over K, behind a branch. That cycle leaves it out.
-    A cycle that starts an accumulator from zero is the loop over tiles, and does not count.
+    A cycle that starts an accumulator from zero is the loop over tiles, and does not count. In FP8 it does, since a
+    promoted sum starts from zero in each step.
     """
     code, successors = _flow(sass)
     loops, covered = [], set()
-    product = r"\b(HGMMA|HMMA|UTC\w*MMA)\b" if any("MMA" in x and "HFMA" not in x for x in code) else r"\bFFMA\b"
+    product = r"\b([HQ]G?MMA|UTC\w*MMA)\b" if any("MMA" in x and "HFMA" not in x for x in code) else r"\bFFMA\b"
     for i, instruction in enumerate(code):
         if re.search(product, instruction) and i not in covered:
             cycle = _shortest_cycle(successors, i)
             covered.update(cycle)
-            if cycle and not any(re.search(r"GMMA.*, RZ, !UPT", code[j]) for j in cycle):
+            if cycle and not any(re.search(r"HGMMA.*, RZ, !UPT", code[j]) for j in cycle):
                 loops.append([code[j] for j in cycle])
     return loops
 

@@ -5,9 +5,13 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
-from support import sweep
+import torch
+import torch.nn.functional as F
+from support import sweep, traced_only
 
 from bench import grouped
+from coda_inductor import torch_private as private
+from coda_inductor.lowering.choice import Target
 from tests.kernels import cases
 
 pytest.importorskip("triton")
@@ -128,6 +132,25 @@ def test_every_shipped_program_fits_every_other_gpu(compile_program, capability,
     else:
         assert compiled.shared_bytes <= SHARED_KIB[capability] * 1024
         assert not binaries.spills(compiled.sass.splitlines())
+
+
+@pytest.mark.parametrize(
+    "target", sweep(["triton-89", "cute-90", "triton-90", "triton-100", "triton-120"], quick=["triton-89"])
+)
+def test_the_gemms_of_an_mlp_in_fp8_fit(compile_program, target):
+    def mlp(x, gain, gate, up, down):
+        normed = F.rms_norm(x, (2048,), gain)
+        return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
+
+    family, capability = target.split("-")
+    with private.without_data():
+        shapes = (8192, 2048), (2048,), (8192, 2048), (8192, 2048), (2048, 8192)
+        operands = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+        backend = traced_only(mlp, Target(family, int(capability)), *operands, options={"precision": "fp8"})
+    programs = dict.fromkeys(launch.program for launch in backend.results[0].launches if launch.program.a)
+    assert [(program.is_fp8, len(program.a)) for program in programs] == [(True, n) for n in (2, 2, 1, 1, 2, 1)]
+    for program in programs:
+        assert_fits_and_does_not_spill(compile_program(program, family, int(capability)), int(capability))
 
 
 @pytest.mark.parametrize("capability", [86, 90])

@@ -42,7 +42,7 @@ class Linears:
     def forward(self, input: Input) -> list[Expr]:
         """Each layer's result, for one launch. `input` has its state."""
         x, norm, state = input
-        a, results = Rows.of(self.runner, x if state is None or state.a is None else state.a), []
+        a, results = Rows.of_input(self.runner, x if state is None or state.a is None else state.a), []
         for layer, extra in zip(self.layers, self._adapter_terms(state), strict=True):
             z = a.times([layer.weight], *extra)
             if norm is not None and state is not None:
@@ -55,7 +55,7 @@ class Linears:
     def plain(self, x: Tensor) -> Tensor:
         """The result of a lone layer with no epilogue."""
         ((weight, bias, adapters, *_),) = self.layers
-        y = Rows.of(self.runner, x).linear(weight, None if bias is None else bias.to(x.dtype))
+        y = Rows.of_input(self.runner, x).linear(weight, None if bias is None else bias.to(x.dtype))
         return total([y, *(self.runner.linear(adapter.low, adapter.weight) for adapter in adapters)])
 
     def small_gradients(

@@ -23,7 +23,7 @@ _USUAL_ROWS = 8192
 _FLOPS_PER_BYTE = 540
 """A GEMM of so many operations gains from FP8 the time that a pass takes for one byte, on an H100."""
 _LAUNCH_BYTES = 3 * 10**7
-"""What the small kernels around one GEMM cost."""
+"""What the small kernels around one GEMM cost. Those that pick the forward's outliers cost as much again."""
 
 
 def gives_scores(outputs: Iterable[Node], matched: Container[Node]) -> bool:
@@ -54,7 +54,7 @@ def check(candidate: Candidate, target: Target, trains: bool) -> None:
             raise Refusal(codes.FP8_SIZE, f"a layer has {depth} inputs and {width} outputs in {linear.dtype}")
         learns = trains and example(linear.weight).requires_grad
         saved += 2 * rows * width * depth * (1 + trains + learns) / _FLOPS_PER_BYTE
-        moved += count * width * depth * (3 + 5 * trains) + _LAUNCH_BYTES * (1 + trains + learns)
+        moved += count * width * depth * (3 + 5 * trains) + _LAUNCH_BYTES * (2 + trains + learns)
         moved += rows * (3 * depth * (1 + learns) + width * (3 * trains + learns))
     if target.kernels == "auto" and target.capability and moved > saved:
         raise Refusal(codes.FP8_SLOWER, f"with {rows} rows the casts take {moved / max(saved, 1):.1f} times the gain")

@@ -6,12 +6,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from coda_inductor.epilogue.language import column, column_peak, row, row_peak, store, tile
 from coda_inductor.lowering.plan import Side
 from coda_inductor.reparam.runtime.runner import Results, Runner
 
 E4M3 = torch.float8_e4m3fn
+_OUTLIERS = (32, 16)
+"""Either is one more step along K."""
+_SMALLEST_GROUP = 16
+_SAMPLED_ROWS = 32
 
 
 class Cast(NamedTuple):
@@ -19,6 +24,29 @@ class Cast(NamedTuple):
 
     matrices: tuple[Tensor, ...]
     scale: Tensor
+
+
+class Outliers(NamedTuple):
+    """Columns that are multiplied in bf16."""
+
+    columns: Tensor
+    others: Tensor
+    """For each column: zero if it is one of those, and else one."""
+
+
+def outliers_of(x: Tensor) -> Outliers | None:
+    """A few channels of a trained layer's input are far larger than the rest, and so cause half of FP8's error.
+
+    They are the same in most rows, so a sample finds them. Taking the largest of each group of columns needs no sort.
+    """
+    rows, width = x.shape[0], int(x.shape[1])
+    count = next((count for count in _OUTLIERS if width % count == 0 and width >= count * _SMALLEST_GROUP), 0)
+    if not count or not statically_known_true(rows > 0):
+        return None
+    sample = x[torch.arange(1, 2 * _SAMPLED_ROWS, 2, device=x.device) * rows // (2 * _SAMPLED_ROWS)]
+    places = torch.arange(width, device=x.device).view(-1, count)
+    columns = sample.abs().amax(0).view(-1, count).argmax(0) * count + places[0]
+    return Outliers(columns, (places != columns).flatten().float())
 
 
 def scale_of(*peaks: Tensor) -> Tensor:
@@ -38,11 +66,12 @@ def _steady(scale: Tensor) -> Tensor:
 
 
 def of_rows(
-    runner: Runner, matrices: Sequence[Tensor], by_rows: bool, by_columns: Sequence[bool]
+    runner: Runner, matrices: Sequence[Tensor], by_rows: bool, by_columns: Sequence[bool], apart: Outliers | None = None
 ) -> tuple[Cast | None, list[Side | None]]:
     """For a product along their columns if `by_rows`, and for a sum over each one's rows, from one pass.
 
     Its peaks are asked for in passes of their own, which a peephole moves into the epilogues that made the matrices.
+    For the product, the columns that are set `apart` are zero.
     """
     runner, peaks = runner._replace(segments=None), []
     for x, summed in zip(matrices, by_columns, strict=True):
@@ -54,7 +83,7 @@ def of_rows(
     parts: list[Results] = [{} for _ in matrices]
     for part, x, scale in zip(parts, matrices, scales, strict=True):
         if inverse is not None:
-            part["rows"] = store(tile(x) * row(inverse), E4M3, scratch=True)
+            part["rows"] = store(tile(x) * row(inverse) * (column(apart.others) if apart else 1), E4M3, scratch=True)
         if scale is not None:
             part["columns"] = store(tile(x) * column(scale.reciprocal()), E4M3, scratch=True, transposed=True)
     stored = runner.launch(*parts)

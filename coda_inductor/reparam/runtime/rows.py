@@ -31,6 +31,11 @@ class Rows:
     def of(runner: Runner, *matrices: Tensor, summed: Sequence[bool] = ()) -> Rows:
         return (_InFp8 if runner.target.fp8 else Rows)(runner, matrices, summed or [False] * len(matrices))
 
+    @staticmethod
+    def of_input(runner: Runner, x: Tensor) -> Rows:
+        """For the forward of layers that have one weight for all rows."""
+        return _InFp8(runner, [x], [False], fp8.outliers_of(x)) if runner.target.fp8 else Rows.of(runner, x)
+
     def times(self, weights: Sequence[Tensor], *beside: Term) -> Expr:
         """``sum(x @ weight.T)``. The terms `beside` those are never cast to FP8."""
         return gemm(*zip(self._matrices, weights, strict=True), *beside)
@@ -53,19 +58,24 @@ class Rows:
 
 
 class _InFp8(Rows):
-    def __init__(self, runner: Runner, matrices: Sequence[Tensor], summed: Sequence[bool]) -> None:
+    def __init__(
+        self, runner: Runner, matrices: Sequence[Tensor], summed: Sequence[bool], apart: fp8.Outliers | None = None
+    ) -> None:
         super().__init__(runner, matrices, summed)
+        self._apart, self._outliers = apart, apart and matrices[0][:, apart.columns]
         self._sides: dict[int, Any] = {}
         self._divided: dict[int, Tensor] = {}
         """By the identity of a term's A, which all accumulators of a launch must share."""
 
     @functools.cached_property
     def _casts(self) -> Any:
-        return fp8.of_rows(self._runner, self._matrices, True, self._summed)
+        return fp8.of_rows(self._runner, self._matrices, True, self._summed, self._apart)
 
     def times(self, weights: Sequence[Tensor], *beside: Term) -> Expr:
         a, b = self._casts[0], fp8.of_weights(self._runner, weights)
         terms = list(zip(a.matrices, b.matrices, strict=True))
+        if self._apart is not None and self._outliers is not None:
+            beside = ((self._outliers, weights[0][:, self._apart.columns]), *beside)
         for low, weight in beside:  # The epilogue scales the whole accumulator.
             terms.append((self._divided.setdefault(id(low), _divided(low, a.scale)), _divided(weight, b.scale)))
         return gemm(*terms) * row(a.scale) * column(b.scale)

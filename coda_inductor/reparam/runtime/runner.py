@@ -82,10 +82,8 @@ class Runner(NamedTuple):
             return sum_over_segments(self.target, a, b, self.blocks, self.segments.edges, into)
         if a.scale is None:
             return self.sum_over_rows(a.matrix, b.matrix)
-        everything = a.matrix.new_ones(blocks.count(a.matrix.shape[0]), dtype=torch.bool)
-        return sum_over_blocks(
-            self.target, a, b, blocks.listed(everything) if self.blocks is None else self.blocks, None
-        )
+        live = blocks.everything(a.matrix.shape[0], a.matrix.device) if self.blocks is None else self.blocks
+        return sum_over_blocks(self.target, a, b, live, None)
 
     def _cleared(self, x: Tensor) -> Tensor:
         """For a reader of all rows, since `x` may be scratch."""

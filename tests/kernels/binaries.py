@@ -41,8 +41,8 @@ def mainloops(sass):
     """The instructions of the shortest cycle through each matrix instruction that lies on one.
 
     A persistent kernel may fold its epilogue into the loop over K, behind a branch. That cycle leaves it out.
-    A cycle that starts an accumulator from zero is the loop over tiles, and does not count. In FP8 it does, since a
-    promoted sum starts from zero in each step.
+    A cycle that starts an accumulator from zero is the loop over tiles, and does not count, unless there is no other
+    in FP8: Triton starts each step of a promoted sum from zero.
     """
     code, successors = _flow(sass)
     loops, covered = [], set()
@@ -51,9 +51,9 @@ def mainloops(sass):
         if re.search(product, instruction) and i not in covered:
             cycle = _shortest_cycle(successors, i)
             covered.update(cycle)
-            if cycle and not any(re.search(r"HGMMA.*, RZ, !UPT", code[j]) for j in cycle):
-                loops.append([code[j] for j in cycle])
-    return loops
+            loops += [[code[j] for j in cycle]] if cycle else []
+    inner = [loop for loop in loops if not any(re.search(r"GMMA.*, RZ, !UPT", line) for line in loop)]
+    return inner or [loop for loop in loops if any("QGMMA" in line for line in loop)]
 
 
 def spills(instructions):

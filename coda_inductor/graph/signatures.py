@@ -80,7 +80,8 @@ SYNONYMS = {
     **{"split_with_sizes": "split", "numpy_T": "T"},
 }
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
-_COPIES = ("contiguous", "clone", "expand", "expand_as")
+EXPANSIONS = ("expand", "expand_as")
+_COPIES = ("contiguous", "clone", *EXPANSIONS)
 CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 METADATA = ("size", "dim", "numel", "shape", "ndim", "dtype", "device", "sym_size", "sym_numel")
 TRANSPOSES = ("t", "T", "mT")

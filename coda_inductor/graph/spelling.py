@@ -149,7 +149,8 @@ def _rearrangement(node: Node, name: str) -> Call:
         return Call("permute", {"input": x, "dims": tuple(dim % len(dims) for dim in dims)})
     if name in signatures.TRANSPOSES:
         return _swap(x, -2, -1) if len(shape(x)) == 2 or name == "mT" else OPAQUE
-    if example(x).device != example(node).device or not equal(example(x).numel(), example(node).numel()):
+    grows = name in signatures.EXPANSIONS and not equal(example(x).numel(), example(node).numel())
+    if grows or example(x).device != example(node).device:
         return OPAQUE
     if dtype(x) == dtype(node):
         return Call("reshape", {"input": x})

@@ -32,3 +32,16 @@ def test_spelling(name, dynamic):
     assert backend.fused == Counter(case.matched), backend.declined
     assert sorted(map(":".join, backend.declined)) == case.declined
     assert_same(found, expected, 1e-12 if case.dtype == torch.float64 else 3e-2)
+
+
+def test_a_piece_of_a_symbolic_width_is_viewed_as_heads():
+    """Only a guard knows that the piece and its view have as many elements."""
+
+    def rotated(x, weight, cos, sin):
+        q, k, v = (z.unflatten(-1, (2, 8)) for z in (x @ weight).chunk(3, -1))
+        return *(z * cos + torch.cat((-z[..., 4:], z[..., :4]), -1) * sin for z in (q, k)), v.cumsum(1)
+
+    operands = [torch.randn(shape).double() for shape in ((3, 5, 7), (7, 48), (5, 1, 8), (5, 1, 8))]
+    found = torch.compile(rotated, backend=(backend := Traced()), dynamic=True, fullgraph=True)(*operands)
+    assert (backend.fused, backend.declined) == ({"rope": 1}, [])
+    torch.testing.assert_close(found, rotated(*operands), rtol=0, atol=1e-12)

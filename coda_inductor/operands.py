@@ -25,6 +25,8 @@ class Dropout(NamedTuple):
     """That of the model's own call, on which the numbers that it draws depend."""
     order: int
     """Among the dropouts of its graph, and then of its region."""
+    free: bool = False
+    """Whether it may draw other numbers than PyTorch would."""
 
 
 @record

@@ -140,7 +140,7 @@ def _rows(
     """A graph whose GEMMs skip rows is one site, at its first region's line."""
     sites = (site for records in result.regions.values() for record in records for site in record.sites)
     source = next((site.source for site in sites), source_of(module.graph.output_node()))
-    gemms = [launch for launch in result.launches if launch.program.a]
+    gemms = [launch for launch in result.launches if launch.has_a_choice]
     skipping = [launch for launch in gemms if launch.program.skips]
     if skips_forward:
         try:

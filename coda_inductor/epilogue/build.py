@@ -24,7 +24,7 @@ def build(
     program = Program(tuple(builder.operands), builder.a, tuple(built))
     rows = builder.tensors[program.row_operand].shape[0]
     for operand, tensor in zip(builder.operands, builder.tensors, strict=True):
-        if operand.role in ("a", "tile", "row") and tensor.shape[0] != rows:
+        if operand.role in ("a", "mask", "tile", "row") and tensor.shape[0] != rows:
             raise ValueError(f"a {operand.role} operand has {tensor.shape[0]} rows, where the launch has {rows}")
     reduced = program.precision
     typed = (p._replace(outputs=tuple(o._replace(dtype=o.dtype or reduced) for o in p.outputs)) for p in built)
@@ -54,6 +54,7 @@ class _Builder:
         self.operands: list[Operand] = []
         self.tensors: list[Tensor] = []
         self.a: tuple[int, ...] = ()
+        self._mask: int | None = None
         self._known: dict[tuple[Role, int], int] = {}
         self._runs: dict[str, Tensor] = {}
 
@@ -71,7 +72,7 @@ class _Builder:
             if name == "lookup" and not args:
                 args = (place(Op("row", (), (self._operand("row", self._samples(expr.tensors[0], exprs)),))),)
             if name == "accumulator":
-                attrs = (accumulators.setdefault(self._terms(expr.tensors), len(accumulators)),)
+                attrs = (accumulators.setdefault(self._terms(expr.tensors, expr.keep), len(accumulators)),)
             elif name in _ROLES:
                 name, attrs = _ROLES[name], (self._operand(_ROLES[name], expr.tensors[0]),)
             elif name == "argument":
@@ -91,12 +92,16 @@ class _Builder:
             self._runs[str(samples)] = (torch.arange(rows, device=matrix.device) * samples // rows).float()
         return self._runs[str(samples)]
 
-    def _terms(self, tensors: tuple[Tensor, ...]) -> tuple[int, ...]:
+    def _terms(self, tensors: tuple[Tensor, ...], keep: Tensor | None) -> tuple[int, ...]:
         a = tuple(self._operand("a", tensor) for tensor in tensors[0::2])
         b = tuple(self._operand("b", tensor) for tensor in tensors[1::2])
-        self.a = self.a or a
-        if a != self.a:
+        mask = None if keep is None else self._operand("mask", keep)
+        if not self.a:
+            self.a, self._mask = a, mask
+        if (a, mask) != (self.a, self._mask):
             raise ValueError("all accumulators of a launch read the same A operands, in the same order")
+        if mask is not None and (len(a) > 1 or self.operands[a[0]].width != self.operands[mask].width):
+            raise ValueError("a mask has the shape of a lone A operand")
         for left, right in zip(a, b, strict=True):
             x, w = self.operands[left], self.operands[right]
             if x.width != w.width or x.dtype != w.dtype or self.operands[a[0]].dtype not in (x.dtype, FP8):
@@ -108,10 +113,13 @@ class _Builder:
         if key not in self._known:
             stacked = self._stacks and (role == "b" or (role == "column" and tensor.dim() == 2))
             rank = stacked + (1 if role in ("row", "column") else 2)
-            is_mask = tensor.dtype == torch.bool
-            if tensor.dim() != rank or dtype_name(tensor.dtype) not in ITEMSIZE or (is_mask and role != "tile"):
-                raise ValueError(f"a {role} operand is a float tensor of rank {rank}, not {tensor.dtype}{tensor.shape}")
-            transposed = role in ("a", "b") and not _unit(tensor, -1) and _unit(tensor, -2)
+            fits = role == "tile" or (tensor.dtype == torch.bool) == (role == "mask")
+            if tensor.dim() != rank or dtype_name(tensor.dtype) not in ITEMSIZE or not fits:
+                kind = "bool" if role == "mask" else "float"
+                raise ValueError(
+                    f"a {role} operand is a {kind} tensor of rank {rank}, not {tensor.dtype}{tensor.shape}"
+                )
+            transposed = role in ("a", "b", "mask") and not _unit(tensor, -1) and _unit(tensor, -2)
             if not transposed and not _unit(tensor, -1):
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
             self._known[key] = len(self.operands)

@@ -28,6 +28,7 @@ class Expr:
     args: tuple[Expr, ...] = ()
     attrs: tuple[Any, ...] = ()
     tensors: tuple[Tensor, ...] = ()
+    keep: Tensor | None = None
 
     def __add__(self, other: Value) -> Expr:
         return call("add", self, other)
@@ -91,12 +92,12 @@ def call(name: str, *args: Value) -> Expr:
     return Expr(name, tuple(map(lift, args)))
 
 
-def gemm(*terms: tuple[Tensor, Tensor]) -> Expr:
+def gemm(*terms: tuple[Tensor, Tensor], keep: Tensor | None = None) -> Expr:
     """The accumulator ``sum(a @ b.T for a, b in terms)``. Pass ``weight.t()`` as `b` for ``a @ weight``.
 
-    In a segmented launch, `b` is a stack of matrices.
+    In a segmented launch, `b` is a stack of matrices. A lone `a` counts as zero where `keep` is false.
     """
-    return Expr("accumulator", tensors=tuple(tensor for term in terms for tensor in term))
+    return Expr("accumulator", tensors=tuple(tensor for term in terms for tensor in term), keep=keep)
 
 
 def tile(matrix: Tensor) -> Expr:

@@ -25,6 +25,8 @@ argument       i                           only in a `Formula`: the formula's i-
 
 and the elementwise maps of `ARITY`, which mean what PyTorch's functions of those names mean, NaN included.
 
+A lone A operand may have a *mask* of its shape, and counts as zero where that is false, whatever it holds there.
+
 Terms in FP8 may be followed by terms in a wider dtype. What is stored in FP8 must lie within its range, or be NaN.
 
 A program may *skip*. Its last operand then lists which blocks of `BLOCK` positions are live (see `blocks`), along:
@@ -49,7 +51,7 @@ from typing import Any, Literal, NamedTuple
 
 from coda_inductor.tree import record
 
-Role = Literal["a", "b", "tile", "row", "column", "lookup", "partials", "segments", "blocks"]
+Role = Literal["a", "b", "mask", "tile", "row", "column", "lookup", "partials", "segments", "blocks"]
 Axis = Literal["rows", "depth"]
 Sink = Literal["store", "row_sum", "column_sum", "row_logsumexp", "row_peak", "column_peak"]
 
@@ -97,7 +99,7 @@ Formula = tuple[Op, ...]
 class Operand(NamedTuple):
     """An input. A, tiles: ``[M, width]``. B: ``[N, width]``. A row vector: ``[M]``. A column vector: ``[width]``.
 
-    The last axis has stride 1, unless the operand is `transposed` (A and B only), when the first one has. The other
+    The last axis has stride 1, unless the operand is `transposed` (A, B or a mask), when the first one has. The other
     stride is free. Partials are a row vector that is yet to be summed: ``[width, M]``, contiguous. A lookup is a
     matrix with any number of rows. A width of zero is known only at run time.
     """
@@ -160,6 +162,10 @@ class Program(NamedTuple):
     @property
     def segmented(self) -> bool:
         return any(operand.role == "segments" for operand in self.operands)
+
+    @property
+    def mask(self) -> int | None:
+        return next((i for i, operand in enumerate(self.operands) if operand.role == "mask"), None)
 
     @property
     def stacks_output(self) -> bool:
@@ -240,7 +246,8 @@ class Program(NamedTuple):
     def _spell(self, part: Part, op: Op) -> str:
         if op.name == "accumulator":
             terms = zip(self.a, part.b[op.attrs[0]], strict=True)
-            return " + ".join(f"{self._name(a)} @ {self._name(b)}.T" for a, b in terms)
+            masked = "" if self.mask is None else f".where({self._name(self.mask)}, 0)"
+            return " + ".join(f"{self._name(a)}{masked} @ {self._name(b)}.T" for a, b in terms)
         if op.name in LOADS:
             return f"load({self._name(op.attrs[0])})"
         if op.name == "constant":

@@ -29,7 +29,11 @@ def _finished(output: Output, result: Tensor) -> Tensor:
 def _skipping(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
     size = operands[program.row_operand].shape[program.skips == "depth"]
     live = blocks.positions(operands[-1], size)
-    axes = {"a": 1, "b": 1} if program.skips == "depth" else {"a": 0, "tile": 0, "row": 0}
+    axes = (
+        dict.fromkeys(("a", "mask", "b"), 1)
+        if program.skips == "depth"
+        else dict.fromkeys(("a", "mask", "tile", "row"), 0)
+    )
 
     def at(positions: Tensor, segment: int = 0) -> list[Tensor]:
         pairs = ((o, x[segment] if o.stacked else x) for o, x in zip(program.operands, operands, strict=True))
@@ -142,7 +146,7 @@ class _Reader:
                 return torch.full((), op.attrs[0], dtype=self.dtype, device=self.device)
             case "accumulator":
                 terms = zip(self.program.a, self.part.b[op.attrs[0]], strict=True)
-                first, *rest = (self._load(a) @ self._load(b).t() for a, b in terms)
+                first, *rest = (self._kept(self._load(a)) @ self._load(b).t() for a, b in terms)
                 return sum(rest, first)
             case "tile":
                 matrix = self._load(op.attrs[0])
@@ -176,6 +180,9 @@ class _Reader:
 
     def _load(self, operand: int) -> Tensor:
         return self.operands[operand].to(self.dtype)
+
+    def _kept(self, a: Tensor) -> Tensor:
+        return a if self.program.mask is None else a.where(self.operands[self.program.mask], 0)
 
     def _groups(self, value: Tensor, period: int) -> Tensor:
         return value.expand(self.shape).unflatten(1, (self.part.width // period, period))

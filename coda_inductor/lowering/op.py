@@ -10,6 +10,7 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from coda_inductor.epilogue import blocks, reference
 from coda_inductor.epilogue.program import BLOCK, Output, Program
 from coda_inductor.lowering import choice
 from coda_inductor.lowering.choice import family
-from coda_inductor.lowering.plan import Launcher, Plan
+from coda_inductor.lowering.plan import DRAW_LEVELS, Launcher, Plan
 from coda_inductor.operators import define
 
 _MOST_LAYOUTS = 8
@@ -222,6 +223,18 @@ def nonzero_blocks(tensors: Sequence[Tensor], by_kernel: bool, known: Tensor | N
 def sums(partials: Sequence[Tensor], dtype: str) -> list[Tensor]:
     """Of each of some launches' `partials` along its first axis."""
     return _triton("sums").summed(partials, getattr(torch, dtype))
+
+
+@define(
+    "(Tensor seed, SymInt rows, int width, float p) -> Tensor",
+    lambda seed, rows, width, p: seed.new_empty(rows, width, dtype=torch.bool),
+)
+def draws(seed: Tensor, rows: int, width: int, p: float) -> Tensor:
+    """Truth values that follow from an int64 `seed`, and of which the share `p` is false."""
+    if seed.is_cuda and not torch.version.hip:
+        return _triton("draws").drawn(seed, rows * width, p).view(rows, width)
+    levels = np.random.default_rng(int(seed)).integers(DRAW_LEVELS, size=(rows, width), dtype=np.int32)
+    return torch.from_numpy(levels >= round(p * DRAW_LEVELS)).to(seed.device)
 
 
 @functools.cache

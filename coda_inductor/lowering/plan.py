@@ -17,6 +17,8 @@ SHARED_ROWS = 16
 """A product that is summed in shares has a multiple of this many rows, so that no warp's store spans two shares."""
 MOST_SUMS = 16
 """How many sums of partial results one launch can finish."""
+DRAW_LEVELS = 2**16
+"""A mask that we draw ourselves takes its probability to the nearest of so many."""
 NORMAL_TAIL = (-1.3313276e-6, 5.1465536e-5, -8.5292343e-4, 8.2261225e-3, -0.053466631, -0.45884543, -1.151148, -1.0)
 """``log2(ndtr(-|x|))`` as a polynomial in ``|x|``, from the highest power down. It gives ``ndtr`` to within 1e-6, and
 to 0.01% of its value from -6 on, with one exponential and no branch."""
@@ -33,6 +35,8 @@ class Side(NamedTuple):
     matrix: Tensor
     dtype: torch.dtype
     scale: Tensor | None = None
+    keep: Tensor | None = None
+    """Which of its elements count, if not all."""
 
 
 class Plan(NamedTuple):

@@ -33,6 +33,11 @@ class Launch(NamedTuple):
     def family(self) -> str:
         return self.plan.family if self.plan else "reference"
 
+    @property
+    def has_a_choice(self) -> bool:
+        """Of family. Passes and masked GEMMs are always Triton's, so the report goes by the others."""
+        return bool(self.program.a) and self.program.mask is None
+
 
 def kernel_of(launches: Iterable[Launch]) -> str | None:
     """As the report names them: by CuTe only if none is Triton's, as the pass behind cuBLAS is. None for no launch."""
@@ -80,14 +85,15 @@ def live_blocks(target: Target, tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _product(a: Side, b: Side, dtype: torch.dtype) -> list[Result]:
-    product = gemm((a.matrix.t(), b.matrix.t()))
+    product = gemm((a.matrix.t(), b.matrix.t()), keep=None if a.keep is None else a.keep.t())
     return [store(product if a.scale is None or b.scale is None else product * row(a.scale) * column(b.scale), dtype)]
 
 
 def sum_over_blocks(target: Target, a: Side, b: Side, blocks: Tensor, into: tuple[Tensor, int] | None) -> Any:
     """``a.T @ b`` over the live `blocks` of their rows. It may be written `into` a tensor, from the given row on."""
     height, width = int(a.matrix.shape[1]), int(b.matrix.shape[1])
-    if into is None and height < min(width, BLOCK):  # A tile is filled more easily along N.
+    is_narrow = into is None and height < min(width, BLOCK)  # A tile is filled more easily along N.
+    if a.keep is None and (is_narrow or b.keep is not None):
         return sum_over_blocks(target, b, a, blocks, None).t().contiguous()
     shares = _shares(height, width, a.matrix.shape[0], a.scale is not None) if target.has_kernels else 1
     program, operands = build(_product(a, b, a.dtype if shares == 1 else torch.float32), blocks=blocks, along="depth")

@@ -13,7 +13,7 @@ from coda_inductor.lowering.choice import Target, family
 from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from coda_inductor.lowering.op import Kernel, finish
 from tests.gpu.rig import DEVICE, FAMILIES, gpu
-from tests.kernels import cases
+from tests.kernels import cases, test_masks
 from tests.kernels.test_segments import along_depth, along_rows, gate
 from tests.kernels.test_skipping import planned
 
@@ -90,6 +90,13 @@ def test_a_grouped_gemm(along, kernels):
 @pytest.mark.parametrize("name", [pytest.param(name, marks=gpu) for name in TRITON_ONLY])
 def test_what_only_triton_runs(name):
     launch_as_planned(name, "triton")
+
+
+@gpu
+def test_masked_gemms_and_the_draws_of_a_mask():
+    for program, operands in (test_masks.along_rows(141, 16, 200), test_masks.along_depth("1011", 144, 16, 3)):
+        launch(program, [x.cpu() for x in operands], planned("triton", program, None))
+    assert test_masks.draws.drawn(torch.tensor(7, device=DEVICE), 4099, 0.0).all()
 
 
 @pytest.mark.hopper

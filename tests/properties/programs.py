@@ -43,7 +43,10 @@ UNRULY_PAIRINGS = [Pairing(3, 6, 6), Pairing(2, 8, 10), Pairing(1, 2, 3), Pairin
 
 
 def generate(pick, device, unruly):
-    """A program and its operands. An `unruly` one may have odd sizes, fp32 GEMMs or none, which only Triton takes."""
+    """A program and its operands.
+
+    An `unruly` one may have odd sizes, fp32 GEMMs, a mask or no GEMM, which only Triton takes.
+    """
     rows = pick([19, 1, 2, 16, 17, 64, 65, 131] + [257, 1031] * (not unruly))
     dtype, layout = pick([BF16, FP16] + [FP32] * unruly), pick(["contiguous", "strided", "misaligned"])
     data, transposed = Data(rows, dtype, layout, device), [pick([False, False, True]), pick([False, True])]
@@ -51,9 +54,15 @@ def generate(pick, device, unruly):
     lefts, count = [data.a(depth, transposed[0]) for depth in depths], pick([1, 1, 2] + [3] * unruly)
     pairing = pick([None, None, *PAIRINGS, *UNRULY_PAIRINGS * unruly])
 
+    keep = (
+        data.a(depths[0], transposed[0]) > -0.5 if unruly and len(lefts) == 1 and pick([False, False, True]) else None
+    )
+
     def part():
         width = pairing.period * pick([1, 2, 5]) if pairing else pick([24, 8, 128, 136, 264] + [1, 3, 129] * unruly)
-        accumulators = [gemm(*((a, data.b(width, a.shape[1], transposed[1])) for a in lefts)) for _ in range(count)]
+        accumulators = [
+            gemm(*((a, data.b(width, a.shape[1], transposed[1])) for a in lefts), keep=keep) for _ in range(count)
+        ]
         return _epilogue(pick, data, accumulators if lefts else [data.tile(width)], width, pairing)
 
     return build(*(part() for _ in range(pick([1, 1, 2, 3]))))

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support import Traced, assert_same, batch, dumping, error, fused_in, llama_counts, step, tiny_llama
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from bench.four_bit import quantise
 from coda_inductor.graph.four_bit import DEQUANTISE
@@ -79,7 +80,8 @@ def test_adapters_with_dropout_on_plain_layers(setup):
     assert (backend.fused, backend.declined) == (llama_counts(1), [])
     assert [record.region for record in backend.regions] == ["Projection", "Residual", "Mlp", "LossHead"]
     wheres = backend.forwards[0].graph.find_nodes(op="call_function", target=torch.ops.aten.where.self)
-    assert not [node for node in wheres if node.meta["val"].shape == (2 * 9, 64)]  # A dropped input would be saved.
+    readers = {user.target for node in wheres if node.meta["val"].shape == (2 * 9, 64) for user in node.users}
+    assert readers == {torch.ops.aten.mm.default}  # A dropped input is not saved.
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,7 @@ def test_other_quantised_layers_are_declined_by_name():
     assert all("_weight_int8pack_mm" in site.reason for site in backend.results[0].declined)
 
 
-def test_an_adapters_dropout_masks_its_gradient_in_an_epilogue():
+def test_an_adapters_dropout_masks_two_operands_and_an_epilogue():
     def layer(x, weight, down, up):
         linear = torch.nn.functional.linear
         return x + (linear(x, weight) + linear(linear(torch.nn.functional.dropout(x, 0.1), down), up))
@@ -166,5 +168,29 @@ def test_an_adapters_dropout_masks_its_gradient_in_an_epilogue():
     operands = [torch.randn(shape, requires_grad=True) for shape in ((8, 32), (32, 32), (4, 32), (32, 4))]
     backend = Traced()
     torch.compile(layer, backend=backend, fullgraph=True)(*operands)
-    gemms = [launch.program for launch in backend.regions[0].backward if launch.program.a]
-    assert sum(any(operand.dtype == "bool" for operand in program.operands) for program in gemms) == 1
+    gemms = (launch.program for launch in backend.results[0].launches if launch.program.a)
+    assert [x.role for program in gemms for x in program.operands if x.dtype == "bool"] == ["mask", "mask", "tile"]
+
+
+@pytest.mark.parametrize("kernels", ["auto", "triton"])
+def test_an_adapters_own_draws_serve_its_backward_and_a_recomputation(kernels, tmp_path):
+    """With identities for an adapter, the result shows the mask."""
+
+    def layer(x, gain, weight, down, up):
+        n = F.rms_norm(x, (32,), gain)
+        return F.silu(F.linear(n, weight) + F.linear(F.linear(dropout(n), down), up))
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype, tolerance = (torch.bfloat16, 2e-2) if device == "cuda" else (torch.float32, 1e-5)
+    given = torch.rand(150, 32) + 1, torch.rand(32) + 1, torch.zeros(32, 32), torch.eye(32), torch.eye(32)
+    operands, settings = [x.to(device, dtype).requires_grad_() for x in given], dumping(tmp_path)
+    settings["options"]["coda.kernels"] = kernels
+    dropout = functools.partial(F.dropout, p=0.25)
+    compiled = torch.compile(lambda *operands: checkpoint(layer, *operands, use_reentrant=False), **settings)
+    first, second = (step(nn.Module(), *operands, call=compiled) for _ in range(2))
+    keep = first["output 0"] != 0
+    assert 0.72 < keep.float().mean() < 0.78
+    assert 0.59 < (keep == (second["output 0"] != 0)).float().mean() < 0.66
+    dropout = functools.partial(torch.mul, other=keep.to(dtype) / 0.75)
+    assert_same(first, step(nn.Module(), *operands, call=layer), tolerance)
+    assert fused_in(tmp_path) == [{"rmsnorm": 1, "activation": 1}]

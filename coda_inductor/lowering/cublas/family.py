@@ -39,8 +39,8 @@ def pass_operands(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
 
 
 def plan(program: Program, rows: int | None, capability: int) -> Plan:
-    if not program.a or program.skips or program.is_fp8:
-        raise Refusal(codes.PROGRAM, "cuBLAS would compute every row, in the operands' own dtype")
+    if not program.a or program.skips or program.is_fp8 or program.mask is not None:
+        raise Refusal(codes.PROGRAM, "cuBLAS would read every element, in the operands' own dtype")
     return triton.plan(as_pass(program), rows, capability)._replace(family="cublas")
 
 

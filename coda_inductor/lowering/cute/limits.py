@@ -10,6 +10,8 @@ def check(program: Program) -> None:
     """Raises a `Refusal` for a program that no tiling runs."""
     if not program.a:
         raise Refusal(codes.PROGRAM, "the program has no GEMM")
+    if program.mask is not None:
+        raise Refusal(codes.PROGRAM, "its A operand has a mask")
     allowed: dict[str, tuple[str, ...]] = {
         "a": ("bfloat16", "float16", FP8),
         "b": ("bfloat16", "float16", FP8),

@@ -32,7 +32,7 @@ def start_all(graph: Graph) -> None:
 
 
 def _plain_jobs(graph: Graph) -> Iterator[tuple[Node, tuple[Any, ...]]]:
-    """The searches and the sums, each with what tells its kernels apart. Operands are taken as aligned."""
+    """The searches, sums and draws, each with what tells its kernels apart. Operands are taken as aligned."""
     for search in graph.find_nodes(op="call_function", target=_coda.nonzero_blocks.default):
         tensors, by_kernel, known = search.args
         if by_kernel:
@@ -40,3 +40,5 @@ def _plain_jobs(graph: Graph) -> Iterator[tuple[Node, tuple[Any, ...]]]:
             yield search, ("blocks", tuple(scanned), known is not None)
     for node in graph.find_nodes(op="call_function", target=_coda.sums.default):
         yield node, ("sums", value(node)[0].dtype)
+    for node in graph.find_nodes(op="call_function", target=_coda.draws.default):
+        yield node, ("draws",)

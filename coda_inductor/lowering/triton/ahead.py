@@ -5,7 +5,7 @@ from typing import Any
 import triton
 from triton.backends.nvidia import driver
 
-from coda_inductor.lowering.triton import blocks, family, sums
+from coda_inductor.lowering.triton import blocks, draws, family, sums
 
 
 def build(directory: str, capability: int, kind: str, *arguments: Any) -> None:
@@ -20,5 +20,6 @@ def _compiled(capability: int, kind: str, arguments: Any) -> list[Any]:
     if kind == "program":
         program, plan = arguments
         return [family.compiled(program, plan, capability)]
-    kernels = blocks.kernels(*arguments) if kind == "blocks" else [sums.kernel(*arguments)]
-    return [kernel.build(capability) for kernel in kernels]
+    if kind == "blocks":
+        return [kernel.build(capability) for kernel in blocks.kernels(*arguments)]
+    return [(sums.kernel(*arguments) if kind == "sums" else draws.KERNEL).build(capability)]

@@ -176,6 +176,20 @@ def sum_columns(
 
 
 @_function
+def eight_draws(seed: tl.tensor, counter: tl.tensor, least: tl.tensor) -> tl.tensor:
+    """In each byte, whether 16 random bits reach `least`."""
+    a, b, c, d = tl.randint4x(seed, counter)
+    low, high = two_draws(a, least) | two_draws(b, least) << 16, two_draws(c, least) | two_draws(d, least) << 16
+    return low.to(tl.int64) | high.to(tl.int64) << 32
+
+
+@_function
+def two_draws(bits: tl.tensor, least: tl.tensor) -> tl.tensor:
+    bits = bits.to(tl.int32, bitcast=True)
+    return (bits & 0xFFFF >= least).to(tl.int32) | (bits >> 16 & 0xFFFF >= least).to(tl.int32) << 8
+
+
+@_function
 def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The left and the right columns."""
     return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))

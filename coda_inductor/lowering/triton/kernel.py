@@ -98,7 +98,8 @@ class _Writer:
     def _mainloop(self, part: Part, a: int, bs: list[int]) -> Iterator[str]:
         left, rights = self.signature.operands[a], [self.signature.operands[b] for b in bs]
         depth = left.depth(self.tiling)
-        buffers = (left, *rights)
+        mask = [] if self.program.mask is None else [self.signature.operands[self.program.mask]]
+        buffers = (left, *mask, *rights)
         for buffer in () if self.tiling.tma else buffers:
             yield from self._pointers(buffer)
         if self.program.skips == "depth":
@@ -139,6 +140,9 @@ class _Writer:
     def _step(self, left: Buffer, loads: list[str]) -> Iterator[str]:
         precision = "ieee" if left.dtype == "float32" and not self.tiling.tf32 else "tf32"
         yield f"{left.name}_block = {loads[0]}"
+        if self.program.mask is not None:
+            yield f"{left.name}_block = tl.where({loads[1]}, {left.name}_block, tl.zeros_like({left.name}_block))"
+            loads = loads[1:]
         promoted = f", {left.depth(self.tiling)}" * (self.program.is_fp8 and self.program.skips == "depth")
         for j, load in enumerate(loads[1:]):
             yield f'acc{j} = dot({left.name}_block, {load}, acc{j}, "{precision}"{promoted})'
@@ -154,7 +158,7 @@ class _Writer:
 
     def _pointers(self, buffer: Buffer) -> Iterator[str]:
         name, tiling = buffer.name, self.tiling
-        if buffer.role == "a":
+        if buffer.role != "b":
             outer, inner = f"(tile_m * {tiling.rows} + tl.arange(0, {tiling.rows}))[:, None]", "[None, :]"
         else:
             outer, inner = f"(tile_n * {tiling.columns} + tl.arange(0, {tiling.lanes}))[None, :]", "[:, None]"
@@ -166,7 +170,7 @@ class _Writer:
     def _load(self, part: Part, buffer: Buffer, step: str, end: str) -> str:
         name = buffer.name
         masks = [f"({name}_inner < {end})"] if end else []
-        if buffer.role == "a":
+        if buffer.role != "b":
             masks.append(f"({name}_outer < M)")
         elif part.width % self.tiling.columns or self.tiling.columns != self.tiling.lanes:
             masks.append(f"({name}_outer < {part.width})")

@@ -10,7 +10,10 @@ from coda_inductor.epilogue.program import FP8, ITEMSIZE, Program
 from coda_inductor.lowering.triton.tiling import VECTOR_BYTES, Tiling
 
 Aligned = tuple[bool, ...]
-"""For each buffer, whether all its rows start on a 16-byte boundary. A kernel is compiled for each that occurs."""
+"""For each buffer, whether its rows start on a 16-byte boundary, and end on one if they have a `Buffer.length`.
+
+A kernel is compiled for each that occurs.
+"""
 
 
 class Buffer(NamedTuple):
@@ -24,13 +27,22 @@ class Buffer(NamedTuple):
 
     @property
     def strided(self) -> bool:
-        return self.role in ("a", "b", "tile", "lookup") or (self.role == "store" and self.stacked)
+        return self.role in ("a", "b", "mask", "tile", "lookup") or (self.role == "store" and self.stacked)
 
     @property
     def strides(self) -> dict[str, int]:
         """The parameter for each axis whose stride is free."""
         found = {f"{self.name}_stride": -1 if self.transposed else -2} if self.strided else {}
         return found | ({f"{self.name}_segment": 0} if self.stacked else {})
+
+    @property
+    def length(self) -> str | None:
+        """The parameter that says how long its rows are in memory, if that is not fixed."""
+        if self.role not in ("a", "b", "mask"):
+            return None
+        if self.transposed:
+            return None if self.role == "b" else "M"
+        return None if self.width else "K"
 
     @property
     def start(self) -> str:

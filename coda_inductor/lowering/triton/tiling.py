@@ -100,6 +100,8 @@ def choose(program: Program, rows: int | None, capability: int) -> Tiling:
     if not program.a:
         return _pass(program, period)._replace(bands=bands)
     bucket = next((bucket for bucket in _ROW_BUCKETS if rows is not None and rows <= bucket), _ROW_BUCKETS[-1])
+    if program.mask is not None:
+        return _masked(program, period, bucket, capability)._replace(bands=bands)
     if program.skips == "depth":  # Its shares were counted for the largest tile, and its long K repays a descriptor.
         return _gemm(program, period, _ROW_BUCKETS[-1] * program.shares, capability)._replace(persistent=0)
     tiling = _gemm(program, period, bucket, capability)._replace(bands=bands)
@@ -151,6 +153,14 @@ def _streaming(program: Program, tiling: Tiling, period: int, capability: int) -
         eager_loads=int(rows * lanes <= 64 * 64),
         overlap=int(capability >= 90),
     )
+
+
+def _masked(program: Program, period: int, bucket: int, capability: int) -> Tiling:
+    """A passes through registers, so a descriptor gains nothing. Its B is narrow, and the time is that of reading A."""
+    along_rows = program.skips == "depth"
+    tiling = _gemm(program, period, _ROW_BUCKETS[-1] if along_rows else bucket, capability)
+    rows = BLOCK if along_rows else min(tiling.rows, 64)
+    return tiling._replace(rows=rows, depth=min(tiling.depth, 64), warps=max(4, rows // 16), tma=0, persistent=0)
 
 
 def _pass(program: Program, period: int) -> Tiling:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from coda_inductor import tree
 from coda_inductor.epilogue.language import Expr, Value, call, column, column_sum, gemm, row, store, tile
+from coda_inductor.lowering.plan import Side
 from coda_inductor.operands import Adapter, Linear, Norm, Number, is_constant, precise, total
 from coda_inductor.reparam.algebra import vectors
 from coda_inductor.reparam.algebra.norm import Input, NormState, normalised
@@ -129,7 +130,8 @@ class Linears:
                 gradients.add(down, gradient)
         for d_low, adapter in self._indirect:
             if gradients.wants(adapter.down):
-                gradients.add(adapter.down, product(d_low, _dropped(x, adapter, d_low)))
+                sides = Side(d_low, d_low.dtype), Side(x, x.dtype, keep=adapter.dropout)
+                gradients.add(adapter.down, self.runner.sum_of_sides(*sides))
 
     def _rows(self, dzs: Sequence[Tensor]) -> Rows:
         return self._dzs or Rows.of(self.runner, *dzs)
@@ -183,31 +185,30 @@ def begin(runner: Runner, input: Input, layers: Any) -> tuple[Tensor, ...]:
     """What the `layers` in a tree need before their GEMM and again in its backward: each `low` that has a `down`."""
     (x, norm, state), adapters = input, [one for one in tree.find(layers, Adapter) if one.down is not None]
     direct: Any = iter(())
+    operand = x if state is None or state.a is None else state.a
     if downs := [adapter.down for adapter in adapters if _is_direct(adapter, norm)]:
-        low = runner.linear(x if state is None or state.a is None else state.a, _joined(downs, 0))
+        low = runner.linear(operand, _joined(downs, 0))
         low = low if state is None else (precise(low) * state.r[:, None]).to(low.dtype)
         direct = iter(low.split([down.shape[0] for down in downs], 1))
 
     def indirect(adapter: Adapter) -> Tensor:
-        n = normalised(input, adapter.down.dtype)
-        # Spelled unlike `_dropped`, or the compiler would save this for the backward.
-        return runner.linear(n if adapter.dropout is None else n * adapter.dropout, adapter.down)
+        rows = normalised(input, adapter.down.dtype) if _shifts(norm) else operand
+        if adapter.dropout is None:
+            return runner.linear(rows, adapter.down)
+        low = gemm((rows, adapter.down), keep=adapter.dropout)
+        return runner.one(store(low if state is None or _shifts(norm) else low * row(state.r), adapter.down.dtype))
 
     return tuple(next(direct) if _is_direct(adapter, norm) else indirect(adapter) for adapter in adapters)
 
 
 def _is_direct(adapter: Adapter, norm: Norm | None) -> bool:
     """Whether its first layer is one more linear layer on the GEMM's own operand."""
-    return (
-        adapter.down is not None and adapter.dropout is None and not (norm and (norm.centred or norm.shift is not None))
-    )
+    return adapter.down is not None and adapter.dropout is None and not _shifts(norm)
 
 
-def _dropped(x: Tensor, adapter: Adapter, gradient: Tensor) -> Tensor:
-    """It waits for a `gradient`. The compiler would else compute it in the forward, and save it for each adapter."""
-    if adapter.dropout is None:
-        return x
-    return x.where(adapter.dropout, torch.ops.coda.after(x.new_zeros(()), [gradient]))
+def _shifts(norm: Norm | None) -> bool:
+    """Whether its result is more than the GEMM's operand times the rows' scale."""
+    return norm is not None and (norm.centred or norm.shift is not None)
 
 
 def begun(layers: Any, computed: Sequence[Tensor]) -> Any:

@@ -41,8 +41,10 @@ class Preparation:
 
     def draw(self, dropout: Dropout, width: int) -> Tensor:
         """Which elements it keeps, of a matrix that has the input's rows."""
-        ones = self._x.new_ones(math.prod(self._x.shape[:-1]), width, dtype=dropout.dtype)
-        return torch.native_dropout(ones, dropout.p, True)[1]
+        rows = math.prod(self._x.shape[:-1])
+        if dropout.free:
+            return torch.ops.coda.draws(torch.randint(2**62, (), device=self._x.device), rows, int(width), dropout.p)
+        return torch.native_dropout(self._x.new_ones(rows, width, dtype=dropout.dtype), dropout.p, True)[1]
 
     def kept(self, dropout: Dropout | None) -> Tensor | None:
         return self._kept.get(dropout)

@@ -103,7 +103,7 @@ class _Rewriter:
         self._remember(region, splice.start, returned)
         if candidate.detached:
             self.deferred.append((region.deferred()[1], returned.values[0], candidate.lazy))
-        fused_gemms = sum(len(part.b) for launch in trial.forward for part in launch.program.parts)
+        fused_gemms = sum(len(part.b) for x in trial.forward if x.has_a_choice for part in x.program.parts)
         about = node.name, type(region).__name__, tuple(_fused(candidate, trial)), inspect.getdoc(region) or "", names
         normed = region.input.norm is not None
         return Record(*about, trial.forward, trial.backward, normed, fused_gemms < len(linears))
@@ -145,12 +145,12 @@ class _Rewriter:
 
 def _fused(candidate: Candidate, trial: Trial) -> Iterator[Fused]:
     """Each kind with the family of its GEMMs."""
-    forward = tuple(launch for launch in trial.forward if launch.program.a)
+    forward = tuple(launch for launch in trial.forward if launch.has_a_choice)
     launches = forward[:1] + tuple(launch for launch in trial.backward if launch.program.has_epilogue)
     kept = None if trial.not_fp8 is None else (trial.not_fp8.code, trial.not_fp8.reason)
     for kind, source in candidate.sites:
         if kind == "residual":  # The norm before the sum comes next, and has the same GEMM.
             launches = forward[-1:]
-        gemms = [launch for launch in launches if launch.program.a]
+        gemms = [launch for launch in launches if launch.has_a_choice]
         cublas = any(launch.family == "cublas" for launch in gemms)
         yield Fused(kind, source, kernel_of(gemms) or "reference", fp8=trial.target.fp8, not_fp8=kept, cublas=cublas)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from coda_inductor.findings import Refusal, Site
 from coda_inductor.graph.barriers import Cover
 from coda_inductor.graph.codes import SECOND_READER
 from coda_inductor.graph.nodes import example, storages
-from coda_inductor.operands import Dropout, Norm
+from coda_inductor.operands import Adapter, Dropout, Norm
 from coda_inductor.patterns import matches
 from coda_inductor.reparam.algebra.branches import Branch, Extra, Map, Plain
 from coda_inductor.reparam.algebra.join import Join
@@ -99,6 +99,15 @@ def of_experts(match: matches.Experts) -> Candidate:
     join = _join(match.residual, None) if match.residual else None
     parts = (match.routing, match.linears, match.formula, match.tail.linear, join, layout(match.output))
     return Candidate(Experts(Input(match.input), *parts), (match.output,), match.sites, match.cover)
+
+
+def drawing_freely(candidate: Candidate) -> Candidate:
+    """Each adapter has a mask as large as its layer's input, so those get the cheapest draws."""
+
+    def free(adapter: Adapter) -> Adapter:
+        return adapter._replace(dropout=adapter.dropout and adapter.dropout._replace(free=True))
+
+    return replace(candidate, region=tree.replace(candidate.region, Adapter, free))
 
 
 def _numbered(region: Any) -> Any:

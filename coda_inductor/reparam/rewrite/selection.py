@@ -113,6 +113,8 @@ class _Selection:
     def _accept(self, candidate: Candidate) -> None:
         if self.same_random:
             check_draws(candidate.cover)
+        else:
+            candidate = candidates.drawing_freely(candidate)
         self.chosen.append((candidate, self.trials.of(candidate)))
 
 

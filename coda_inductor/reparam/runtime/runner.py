@@ -77,10 +77,10 @@ class Runner(NamedTuple):
         return dz.t() @ x if into is None else torch.ops.coda.matmul_into(*into, dz.t(), x)
 
     def sum_of_sides(self, a: Side, b: Side, into: Stretch | None = None) -> Any:
-        """The same for sides that may be in FP8. With segments it is a stack, which may go `into` a larger one."""
+        """The same for sides in FP8 or with a mask. With segments it is a stack, which may go `into` a larger one."""
         if self.blocks is not None and self.segments is not None:
             return sum_over_segments(self.target, a, b, self.blocks, self.segments.edges, into)
-        if a.scale is None:
+        if a.scale is None and b.keep is None:
             return self.sum_over_rows(a.matrix, b.matrix)
         live = blocks.everything(a.matrix.shape[0], a.matrix.device) if self.blocks is None else self.blocks
         return sum_over_blocks(self.target, a, b, live, None)

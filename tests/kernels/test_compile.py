@@ -12,7 +12,7 @@ from support import sweep, traced_only
 from bench import grouped
 from coda_inductor import torch_private as private
 from coda_inductor.lowering.choice import Target
-from tests.kernels import cases
+from tests.kernels import cases, test_masks
 
 pytest.importorskip("triton")
 from tests.kernels import binaries
@@ -68,6 +68,12 @@ def assert_fits_and_does_not_spill(compiled, capability):
     loops = binaries.mainloops(compiled.sass)
     assert loops
     assert [binaries.spills(loop) for loop in loops] == [[]] * len(loops)
+
+
+def assert_loads_vectors(compiled):
+    """A load of single elements would not be asynchronous either."""
+    lines = (line for loop in binaries.mainloops(compiled.sass) for line in loop)
+    assert [line for line in lines if re.search(r"\bLDG\.E\.[US](8|16)\b", line)] == []
 
 
 @pytest.mark.parametrize("name", sweep(GEMMS, quick=[name for name in GEMMS if name.startswith("1B")]))
@@ -129,6 +135,7 @@ def test_every_shipped_program_fits_every_other_gpu(compile_program, capability,
     compiled = compile_program(program, "triton", capability)
     if program.a:
         assert_fits_and_does_not_spill(compiled, capability)
+        assert_loads_vectors(compiled)
     else:
         assert compiled.shared_bytes <= SHARED_KIB[capability] * 1024
         assert not binaries.spills(compiled.sass.splitlines())
@@ -150,7 +157,17 @@ def test_the_gemms_of_an_mlp_in_fp8_fit(compile_program, target):
     programs = dict.fromkeys(launch.program for launch in backend.results[0].launches if launch.program.a)
     assert [(program.is_fp8, len(program.a)) for program in programs] == [(True, n) for n in (2, 2, 1, 1, 2, 1)]
     for program in programs:
-        assert_fits_and_does_not_spill(compile_program(program, family, int(capability)), int(capability))
+        compiled = compile_program(program, family, int(capability))
+        assert_fits_and_does_not_spill(compiled, int(capability))
+        assert_loads_vectors(compiled)
+
+
+@pytest.mark.parametrize("capability", sweep([80, 86, 90, 100, 120], quick=[90]))
+def test_masked_gemms_fit_and_load_vectors(compile_program, capability):
+    for program, _ in (test_masks.along_rows(8, 16, 2048), test_masks.along_depth("1111", 16, 16, 8)):
+        compiled = compile_program(program, "triton", capability)
+        assert_fits_and_does_not_spill(compiled, capability)
+        assert_loads_vectors(compiled)
 
 
 @pytest.mark.parametrize("capability", [86, 90])

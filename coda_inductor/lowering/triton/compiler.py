@@ -28,7 +28,7 @@ def load(source: kernel.Source) -> Any:
 
 
 def build(program: Program, tiling: Tiling, aligned: Aligned, capability: int) -> CompiledKernel:
-    """Compiles for exactly the stated alignments and any M, with as many of the planned stages as fit.
+    """Compiles for exactly the stated alignments, with as many of the planned stages as fit.
 
     Only the compiler knows how much shared memory the epilogue's changes of layout take.
     """
@@ -45,7 +45,9 @@ def build(program: Program, tiling: Tiling, aligned: Aligned, capability: int) -
         types[buffer.name] = f"*{TYPES[buffer.dtype]}"
         if is_aligned:
             divisors[buffer.name] = VECTOR_BYTES
-            divisors |= dict.fromkeys(buffer.strides, VECTOR_BYTES // ITEMSIZE[buffer.dtype])
+            # A bound that may fall inside a vector would break the mainloop's loads up into single elements.
+            for name in (*buffer.strides, *filter(None, [buffer.length])):
+                divisors[name] = max(divisors.get(name, 1), VECTOR_BYTES // ITEMSIZE[buffer.dtype])
     hints = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in divisors.items()}
     source = ASTSource(load(kernel.write(program, tiling)), types, attrs=hints)
     options = {"num_warps": tiling.warps, "enable_fp_fusion": True, "launch_pdl": bool(tiling.overlap)}

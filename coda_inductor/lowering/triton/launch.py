@@ -25,6 +25,7 @@ class _Launcher:
         self.row_operand, self.count, self.slotted = program.row_operand, len(operands), tiling.slotted
         self.column_tiles = sum(map(tiling.column_tiles, program.parts))
         self.free_axes = [(i, axis) for i, x in enumerate(self.signature.buffers) for axis in x.strides.values()]
+        self.open_axes = [(i, int(not buffer.transposed)) for i, buffer in operands if buffer.length]
         self.boxes = [(i, buffer.transposed, buffer.block(tiling)) for i, buffer in operands if buffer.multiplied]
 
     def describe(self, operands: Sequence[Tensor], arguments: list[Any]) -> Tiling:
@@ -82,6 +83,7 @@ class Compiled(_Launcher):
         arguments = [tensor.data_ptr() for tensor in tensors]
         arguments += [tensors[i].stride()[axis] for i, axis in self.free_axes]
         residues = [argument % VECTOR_BYTES for argument in arguments]
+        residues += [tensors[i].shape[axis] % VECTOR_BYTES for i, axis in self.open_axes]
         tiling = self.describe(operands, arguments)
         key = (tiling.tma, *residues)
         compiled = self.by_residue.get(key) or self.by_residue.setdefault(key, self.compile(tiling, residues))
@@ -91,7 +93,7 @@ class Compiled(_Launcher):
     def compile(self, tiling: Tiling, residues: list[int]) -> CompiledKernel:
         buffers = self.signature.buffers
         offsets = residues[: len(buffers)]
-        for (i, _), residue in zip(self.free_axes, residues[len(buffers) :], strict=True):
+        for (i, _), residue in zip(self.free_axes + self.open_axes, residues[len(buffers) :], strict=True):
             offsets[i] |= residue * ITEMSIZE[buffers[i].dtype]
         aligned = tuple(not x.per_row and not offset % VECTOR_BYTES for x, offset in zip(buffers, offsets, strict=True))
         if (tiling, aligned) not in self.by_alignment:

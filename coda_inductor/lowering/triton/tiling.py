@@ -218,7 +218,7 @@ def _gemm(program: Program, period: int, bucket: int, capability: int) -> Tiling
     strip = max(64, period) if lanes % period == 0 else lanes
     # Overlapping tiles slows a loop with several accumulators down, and multiplies the buffers of several A's.
     # It also keeps the loop's state alive through the epilogue, which must leave registers for that.
-    light = strip <= 64 and all(len(program.whole_tiles(part)) <= 1 for part in program.parts)
+    light = strip <= 64 and all(len(program.whole_tiles(part)) <= 1 and part.width % 8 == 0 for part in program.parts)
     persistent = tma and large and light and capability == 90 and accumulators == len(program.a) == 1
     warps = 8 if rows * lanes * accumulators >= 128 * 128 else 4
     return Tiling(rows, columns, lanes, min(strip, lanes), warps, depth, stages, int(tma), int(persistent), int(tf32))

@@ -92,7 +92,7 @@ def test_what_only_triton_runs(name):
     launch_as_planned(name, "triton")
 
 
-@gpu
+@pytest.mark.gpu
 def test_masked_gemms_and_the_draws_of_a_mask():
     for program, operands in (test_masks.along_rows(141, 16, 200), test_masks.along_depth("1011", 144, 16, 3)):
         launch(program, [x.cpu() for x in operands], planned("triton", program, None))

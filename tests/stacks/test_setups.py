@@ -34,7 +34,7 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 def test_lora(targets, dropout, norms):
     peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(r=4, target_modules=targets, lora_dropout=dropout, init_lora_weights=False)
-    model, backend = peft.get_peft_model(tiny_llama(num_hidden_layers=1), settings).train(), Traced()
+    model, backend = peft.get_peft_model(tiny_llama(num_hidden_layers=1), settings).train(), Traced(same_random=True)
     arguments, compiled = batch(model), torch.compile(model, backend=backend, fullgraph=True)
     results = []
     for call in (compiled, model):

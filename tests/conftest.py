@@ -1,6 +1,9 @@
 import gc
 import logging
 import os
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +13,8 @@ from coda_inductor import fingerprint
 os.environ.setdefault("TORCH_COMPILE_CACHE_KEY_TAG", fingerprint.sources(fingerprint.PACKAGE))
 # Inductor then writes scalar C++, which compiles in a fraction of the time, and builds no programs to probe the CPU.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+if sys.platform == "linux" and shutil.which("g++"):
+    os.environ.setdefault("CXX", str(Path(__file__).with_name("unoptimised-g++")))
 
 import torch
 
@@ -21,6 +26,8 @@ gc.set_threshold(50_000, 20, 20)
 # pytest listens to each logger that does not propagate, and PyTorch prints every graph for a listener to this one.
 _trace = logging.getLogger("torch.__trace")
 _trace.propagate = _trace.disabled = True
+# Dynamo times each graph's guards for a log, and first flushes the processor's caches.
+torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 
 
 def pytest_runtest_logfinish():

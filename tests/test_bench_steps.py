@@ -34,6 +34,7 @@ def bench(tmp_path):
                 setattr(config, name, values[name])
 
 
+@pytest.mark.long
 def test_coda_agrees_with_eager_and_fuses_everything(bench, capsys):
     status, results = bench("-w", "tiny-padded", "-c", "eager,tuned,coda", "--layers", "1", "--profile", "3")
     rows = results["tiny-padded"]["contenders"]

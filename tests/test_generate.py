@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
-from support import Rewritten, Traced, error, llama_counts, pretrained, tiny_llama
+from support import Rewritten, Traced, error, llama_counts, pretrained, sweep, tiny_llama
 from torch._inductor.utils import run_and_get_code
 
 from coda_inductor.lowering import op
@@ -68,7 +68,7 @@ def test_a_layer_decodes_in_four_launches_and_its_attention(monkeypatch):
         assert steps[steps.index("launch_into") :] == [*layer, *layer, "launch", "cpp_fused"]
 
 
-@pytest.mark.parametrize("cache", ["DynamicCache", "StaticCache"])
+@pytest.mark.parametrize("cache", sweep(["DynamicCache", "StaticCache"], quick=["StaticCache"]))
 def test_a_compiled_forward_fills_a_cache_and_decodes_from_it(cache):
     model = tiny_llama(use_cache=True).eval()
     backend, ids = Traced(), torch.randint(96, (2, 10))

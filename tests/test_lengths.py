@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from patterns.cases.base import heads, rotate
 from reparam.blocks import Function
-from support import Traced, assert_same, batch, error, llama_counts, step, tiny_llama
+from support import Traced, assert_same, batch, error, llama_counts, step, sweep, tiny_llama
 from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -66,6 +66,7 @@ def test_many_shapes_take_no_more_graphs_than_inductor():
     assert served.keys() >= {"causal", "segments", "causal+padding"}
 
 
+@pytest.mark.long
 def test_mark_dynamic_gives_one_graph():
     model, backend = tiny_llama(num_hidden_layers=1), Traced()
     batches = [padded_batch(model, *shape) for shape in SHAPES[::-1] if shape[0] > 1][2:14]
@@ -101,15 +102,16 @@ def launched(kernels):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs Triton's interpreter")
-def test_under_dynamic_a_new_shape_needs_no_new_graph_or_kernel(kernels):
+@pytest.mark.parametrize("single_rows", sweep([False, True], quick=[False]))
+def test_under_dynamic_a_new_shape_needs_no_new_graph_or_kernel(kernels, single_rows):
     model, backend = tiny_llama(num_hidden_layers=1), Traced(kernels="triton")
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
     seen = []
-    for shape in [(2, 9), (3, 5), (2, 70), (4, 3), (1, 11), (1, 33)]:
+    for shape in [(2, 9), (3, 5), (2, 70), *[(4, 3), (1, 11), (1, 33)] * single_rows]:
         inputs = batch(model, *shape)
         assert_same(step(model, call=compiled, **inputs), step(model, **inputs), 2e-5)
         seen.append(launched(kernels))
-    assert len(backend.results) == 2  # PyTorch gives a batch of one its own graph.
+    assert len(backend.results) == 1 + single_rows  # PyTorch gives a batch of one its own graph.
     assert 0 < len(seen[0]) <= 16
     assert seen == [seen[0]] * len(seen)
     assert_all_fused(backend)

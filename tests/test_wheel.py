@@ -12,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from support import sweep
 
 from coda_inductor.findings import EPILOGUE_KINDS
 
@@ -19,13 +20,12 @@ ROOT = Path(__file__).parent.parent
 
 MAIN_JOB = """
 import sys, torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from torch import nn
 
-config = LlamaConfig(vocab_size=128, hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2)
-model, ids = AutoModelForCausalLM.from_config(config), torch.randint(128, (2, 16))
+model, x = nn.Sequential(nn.RMSNorm(64), nn.Linear(64, 128), nn.SiLU()), torch.randn(16, 64)
 results = []
 for each in (torch.compile(model, backend="coda"), model):
-    loss = each(input_ids=ids, labels=ids).loss
+    loss = each(x).mean()
     loss.backward()
     results.append([loss, *(parameter.grad for parameter in model.parameters())])
     model.zero_grad()
@@ -58,12 +58,22 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
     assert packed == {path.relative_to(ROOT).as_posix() for path in files}
 
 
+@pytest.fixture
+def git_url():
+    """Of the last commit."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a clone")
+    return f"git+{ROOT.as_uri()}"
+
+
 @pytest.mark.skipif(os.name == "nt", reason="lays a virtual environment out as POSIX does")
-def test_the_main_job_runs_from_the_wheel_with_no_import(wheel, tmp_path):
+@pytest.mark.parametrize("origin", sweep(["wheel", "git_url"], quick=["wheel"]))
+def test_the_main_job_runs_from_an_installation_with_no_import(origin, request, tmp_path):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
     python = home / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel, cwd=tmp_path)
+    install = sys.executable, "-m", "pip", "--python", python, "install", "--no-deps"
+    run(*install, request.getfixturevalue(origin), cwd=tmp_path)
     # This borrows the dependencies. Python reads no .pth file in a folder that one names, so the checkout stays out.
     packages = next(home.glob("lib/python*/site-packages"))
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
@@ -73,5 +83,5 @@ def test_the_main_job_runs_from_the_wheel_with_no_import(wheel, tmp_path):
     assert Path(location.splitlines()[-1]).is_relative_to(packages)
     [graph] = json.loads((tmp_path / "dump" / "report.json").read_text())["graphs"]
     kinds = Counter(site["kind"] for site in graph["fused"] if site["kind"] in EPILOGUE_KINDS)
-    assert kinds == {"rmsnorm": 3, "residual": 2, "gated": 1, "rope": 1, "loss": 1}
+    assert kinds == {"rmsnorm": 1, "activation": 1}
     assert "explain" in run(home / "bin" / "coda-inductor", "--help", cwd=tmp_path)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from mask_cases import MASKS, Rewriter, attention, operands, routed, with_gradients
 from spelled_cases import SPELLINGS, differentiated
+from support import sweep
 from torch.testing import assert_close
 
 from coda_inductor.attention.form import Form
@@ -76,7 +77,7 @@ def test_flex_attention_skips_only_hidden_blocks(kind):
     assert blocks.kv_indices.stride() == blocks.q_indices.stride() == (25, 25, 5, 1)
 
 
-@pytest.mark.parametrize("name", ["capped", "alibi"])
+@pytest.mark.parametrize("name", sweep(["capped", "alibi"], quick=["capped"]))
 def test_flex_attention_compiles_inside_our_op(name, monkeypatch):
     """The CPU has no kernel for its backward, so it is traced as on a GPU, and then run op by op."""
     compiled = torch.compile(flex.attend, fullgraph=True, backend="aot_eager")

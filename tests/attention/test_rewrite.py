@@ -286,6 +286,7 @@ def test_autocast_computes_in_bf16_and_gives_fp32_gradients():
         assert (ours - truth).norm() <= 1.5 * (theirs - truth).norm()
 
 
+@pytest.mark.long
 def test_a_symbolic_scale_and_dropout_are_guarded():
     def layer(q, k, v, mask, scale, dropout):
         return attention(q, k, v, mask, scale=scale, dropout_p=dropout)

@@ -18,7 +18,7 @@ from spelled_cases import (
     heads,
     lowest,
 )
-from support import Rewritten, dumping
+from support import Rewritten, dumping, sweep
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -69,7 +69,7 @@ def test_spelling(name):
         assert routes == {kind: MASKS[kind][1] for kind in KINDS}
 
 
-@pytest.mark.parametrize("name", ["added", "bmm", "baddbmm", "einsum-by-groups"])
+@pytest.mark.parametrize("name", sweep(["added", "bmm", "baddbmm", "einsum-by-groups"], quick=["added", "bmm"]))
 def test_one_graph_serves_every_size(name):
     fused, backend = compiled(SPELLINGS[name], "aot_eager", dynamic=True)
     for n in (N, 17):

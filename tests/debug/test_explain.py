@@ -111,6 +111,7 @@ def test_a_missing_folder(command, tmp_path):
     assert_one_line(command("explain", tmp_path / "absent"), "does not exist")
 
 
+@pytest.mark.long
 def test_an_unknown_model(tmp_path):
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     arguments = [sys.executable, "-m", "coda_inductor.cli", "explain", "nobody/nothing"]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from rows.chats import skipping
-from support import llama_counts
+from support import llama_counts, sweep
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, LlavaConfig
 
 from coda_inductor.cli.checkpoint import Checkpoint
@@ -43,7 +43,7 @@ def test_all_flags_on_a_4_bit_checkpoint(command, configured, tmp_path):
     assert all(word in code for word in ("lora_A", "attention_mask", "tag_activation_checkpoint", "bfloat16"))
 
 
-@pytest.mark.parametrize("mode", ["--train", "--inference"])
+@pytest.mark.parametrize("mode", sweep(["--train", "--inference"], quick=["--train"]))
 def test_compare_with_skipped_padding(command, configured, no_code, mode):
     flags = ("--lora", 4, "--padding", "skip", "--random-weights", "--steps", 1, mode)
     with skipping() as skipped:

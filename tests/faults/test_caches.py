@@ -82,6 +82,7 @@ def test_an_upgrade_cuts_a_running_process_off_from_our_files(run, tmp_path, upg
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
+@pytest.mark.long
 def test_a_cache_that_takes_no_entries_costs_only_time(run, tmp_path):
     (tmp_path / "cache").mkdir()
     for name in (*ENTRIES, "coda"):

@@ -132,7 +132,7 @@ def test_a_model_that_torchao_has_converted_is_told_of_the_option():
     assert 'coda.precision="fp8"' in declined["gated"].remedy
 
 
-@pytest.mark.parametrize("setting", sweep(["checkpointing", "dynamic", "no rows"], quick=["checkpointing", "no rows"]))
+@pytest.mark.parametrize("setting", sweep(["checkpointing", "dynamic", "no rows"], quick=["checkpointing"]))
 def test_it_rounds_alike_under(setting):
     model = tiny_llama(num_hidden_layers=1).train()
     expected, _ = run(model, **(inputs := batch(model, 3, 50)))

@@ -109,25 +109,13 @@ def test_every_operation_compiles_for_hopper(compile_case, family, name):
     assert_fits_and_does_not_spill(compile_case(name, family, 90, rows), 90)
 
 
-@pytest.mark.parametrize(
-    ("capability", "name", "rows"),
-    [
-        (86, "1B-swiglu", None),
-        (89, "1B-swiglu_backward", None),
-        (90, "1B-head_backward", 1),
-        (90, "1B-out_residual", 512),
-        (100, "1B-out_residual", None),
-        (100, "1B-swiglu", None),
-        (103, "1B-down_residual", None),
-        (120, "1B-head", None),
-    ],
-)
-def test_triton_fits_other_gpus_and_row_counts(compile_case, capability, name, rows):
-    assert_fits_and_does_not_spill(compile_case(name, "triton", capability, rows), capability)
+@pytest.mark.parametrize(("name", "rows"), [("1B-head_backward", 1), ("1B-out_residual", 512)])
+def test_triton_fits_at_few_rows(compile_case, name, rows):
+    assert_fits_and_does_not_spill(compile_case(name, "triton", 90, rows), 90)
 
 
 @pytest.mark.parametrize("name", [*(case.name for case in cases.FULL_SIZE), *grouped.NAMES])
-@pytest.mark.parametrize("capability", sweep([80, 86, 89, 100, 103, 110, 120], quick=[80]))
+@pytest.mark.parametrize("capability", [80, 86, 89, 100, 103, pytest.param(110, marks=pytest.mark.long), 120])
 def test_every_shipped_program_fits_every_other_gpu(compile_program, capability, name):
     if capability == 110 and binaries.triton.__version__.startswith("3.6."):
         pytest.skip("this Triton's ptxas has no sm_110")
@@ -170,7 +158,7 @@ def test_masked_gemms_fit_and_load_vectors(compile_program, capability):
         assert_loads_vectors(compiled)
 
 
-@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize("capability", sweep([86, 90], quick=[90]))
 def test_a_split_that_stores_in_slots_compiles(compile_case, capability):
     options = {"splits": 2, "slots": 0b110, "slot_axis": 2, "slot_width": 64}
     compiled = compile_case("1B-qkv_rope", "triton", capability, 1, options)

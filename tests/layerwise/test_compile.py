@@ -60,7 +60,7 @@ def test_fifty_steps_with_evaluation_compile_a_layer_four_times(quickly):
     assert 1 <= quickly.fused.count(LAYER) <= 4
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", sweep([False, True], quick=[False]))
 def test_checkpointing_and_adapters_need_no_setting(coda, syncs, reentrant):
     peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
@@ -100,7 +100,7 @@ def test_layers_of_several_kinds_keep_their_padding(quickly):
     assert "padding-fragment" in quickly.declined
 
 
-@pytest.mark.parametrize("write", ["counted", "unseen"])
+@pytest.mark.parametrize("write", sweep(["counted", "unseen"], quick=["unseen"]))
 def test_a_mask_that_changes_between_steps_is_classified_again(quickly, write):
     models, mask = pair(quickly, tiny_llama()), torch.ones(2, 1, 9, 9, dtype=torch.bool).tril()
     for _ in range(2):
@@ -141,6 +141,7 @@ def test_a_compilation_around_it_sees_the_plain_model(coda):
     assert backend.fused["gated"] == 2
 
 
+@pytest.mark.long
 def test_hooks_that_are_added_later_run(quickly):
     models, inputs = pair(quickly, tiny_llama(num_hidden_layers=3)), chat((9, 5))
     assert_same_step(models, **inputs)
@@ -151,7 +152,7 @@ def test_hooks_that_are_added_later_run(quickly):
     assert quickly.fused[0] == LAYER
 
 
-@pytest.mark.parametrize("family", sweep(["gpt2", "gemma3_text", "mixtral", "opt"], quick=["gpt2", "mixtral", "opt"]))
+@pytest.mark.parametrize("family", sweep(["gpt2", "gemma3_text", "mixtral", "opt"], quick=["mixtral", "opt"]))
 def test_model_types(quickly, family):
     settings = {"enable_bias": False} if family == "opt" else {}  # Its keys' bias has no gradient but rounding.
     model = tiny_models.tiny_model(family, **settings).eval()

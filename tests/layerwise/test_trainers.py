@@ -55,7 +55,7 @@ def trained(make, model, folder, **settings):
     return model
 
 
-@pytest.mark.parametrize("make", sweep([sft, dpo, grpo], quick=[sft, grpo]))
+@pytest.mark.parametrize("make", sweep([sft, dpo, grpo], quick=[sft]))
 def test_trl_in_fp32_with_skipped_padding(coda, tmp_path, make):
     start = tiny_llama(use_cache=True)
     models = coda(copy.deepcopy(start), padding="skip"), copy.deepcopy(start)

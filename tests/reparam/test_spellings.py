@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from patterns.cases import CASES
-from support import Traced, assert_same, step
+from support import Rewritten, Traced, assert_same, step, sweep
 
 MATCHED = [name for name, case in CASES.items() if case.matched]
 
@@ -23,10 +23,19 @@ class Holder(torch.nn.Module):
         return [(name, x) for name, x in vars(self.tensors).items() if getattr(x, "requires_grad", False)]
 
 
-@pytest.mark.parametrize(("name", "dynamic"), [(name, False) for name in CASES] + [(n, True) for n in MATCHED[::6]])
-def test_spelling(name, dynamic):
-    case = CASES[name]
-    model, backend = Holder(case), Traced(disable=case.disabled)
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("kind", sweep([Rewritten, Traced], quick=[Rewritten]))
+def test_spelling(name, kind):
+    assert_equals_eager(CASES[name], kind, dynamic=False)
+
+
+@pytest.mark.parametrize("name", MATCHED[::6])
+def test_spelling_at_any_size(name):
+    assert_equals_eager(CASES[name], Traced, dynamic=True)
+
+
+def assert_equals_eager(case, kind, dynamic):
+    model, backend = Holder(case), kind(disable=case.disabled)
     compiled = torch.compile(case.function, backend=backend, dynamic=dynamic, fullgraph=True)
     found, expected = step(model, call=lambda: compiled(model.tensors)), step(model)
     assert backend.fused == Counter(case.matched), backend.declined

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from rows.chats import chat, counting, sites
-from support import Rewritten, Traced, assert_same, check, error_ratios, fused_in, step, tiny_llama, traced_only
+from support import Rewritten, Traced, assert_same, check, error_ratios, fused_in, step, sweep, tiny_llama, traced_only
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -162,7 +162,7 @@ def test_nan_and_inf_in_dead_blocks_do_not_spread(rows, kernels):
     torch.testing.assert_close(found[1], found[0], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("kernels", ["reference", "triton"])
+@pytest.mark.parametrize("kernels", sweep(["reference", "triton"], quick=["triton"]))
 def test_scattered_labels_cost_the_heads_backward_only_their_own_blocks(kernels, monkeypatch, tmp_path):
     class Head(nn.Sequential):
         def forward(self, x, labels):

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -91,15 +92,11 @@ def sharded(model, events):
     return fully_shard(model, mesh=mesh)
 
 
-def main():
-    logging.basicConfig()
-    dist.init_process_group("gloo")
-    torch.manual_seed(0)
+def by_hand(ids, share):
     # Gate, up and down each fill one of DDP's buckets.
-    start, ids = tiny_llama(num_hidden_layers=1, intermediate_size=8192), torch.randint(96, (4, 9))
+    start = tiny_llama(num_hidden_layers=1, intermediate_size=8192)
     whole = copy.deepcopy(start)
     expected = gradients(whole, whole, ids)
-    share = ids.chunk(2)[dist.get_rank()]
 
     def run(wrap, ids=share):
         torch.compiler.reset()
@@ -114,6 +111,8 @@ def main():
     assert run(fsdp).fused == {"rmsnorm": 2, "residual": 2, "gated": 1, "rope": 1}
     assert run(tensor_parallel, ids).fused == {"rmsnorm": 2, "residual": 1, "rope": 1, "loss": 1}
 
+
+def layerwise(ids, share):
     start = tiny_llama(intermediate_size=8192, use_cache=True)
     whole = copy.deepcopy(start)
     expected = gradients(whole, whole, ids)
@@ -123,6 +122,8 @@ def main():
     fused, _ = by_layers(sharded, start, share, expected)
     assert fused == [LAYER, {"loss": 1}], fused
 
+
+def fp8(ids, share):
     def in_fp8(wrap, ids):
         model, backend = copy.deepcopy(start), Traced(precision="fp8")
         found = gradients(model, wrap(model, backend), ids)
@@ -138,6 +139,16 @@ def main():
     start = tiny_llama(num_hidden_layers=1)
     found, (first, second) = in_fp8(fsdp, share), (in_fp8(layers_alone, own) for own in ids.chunk(2))
     assert_same(found, {name: (x + second[name]) / 2 for name, x in first.items()}, 2e-5)  # Each rank has its scales.
+
+
+def main():
+    logging.basicConfig()
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    ids = torch.randint(96, (4, 9))
+    for name in sys.argv[1:]:
+        globals()[name](ids, ids.chunk(2)[dist.get_rank()])
+        print(f"{name} agrees", flush=True)
     dist.destroy_process_group()
 
 

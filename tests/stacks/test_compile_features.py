@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from stacks import block
 from stacks.block import FUSED, results
+from support import sweep
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
 from torch.testing import assert_close
@@ -49,6 +50,7 @@ def launches():
     return sum(kernel.launches for kernel in op.kernels.values())
 
 
+@pytest.mark.long
 def test_compiled_autograd(coda):
     def trained(*inputs):
         loss, logits = block.model(*inputs)
@@ -94,7 +96,7 @@ def test_the_mega_cache(coda):
     assert counters["aot_autograd"]["autograd_cache_hit"] == 1
 
 
-@pytest.mark.parametrize("source", ["marked", "data"])
+@pytest.mark.parametrize("source", sweep(["marked", "data"], quick=["data"]))
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_unbacked_sizes(coda, tmp_path, source):
     def model(h, mask, gain, w, labels):

@@ -6,7 +6,14 @@ import pytest
 import torch
 from stacks.launch import torchrun
 
+pytestmark = pytest.mark.skipif(not torch.distributed.is_available() or sys.platform != "linux", reason="needs Gloo")
 
-@pytest.mark.skipif(not torch.distributed.is_available() or sys.platform != "linux", reason="needs Gloo on Linux")
-def test_two_ranks_equal_one_process_and_each_reports_a_split_graph_once():
-    assert torchrun("ranks.py", ranks=2).count("torch._dynamo.config.optimize_ddp = False") == 2
+
+def test_two_ranks_compiled_by_layers_equal_one_process():
+    assert torchrun("ranks.py", "layerwise", ranks=2).count("layerwise agrees") == 2
+
+
+@pytest.mark.long
+def test_two_ranks_under_the_backend_equal_one_process_and_each_reports_a_split_graph_once():
+    output = torchrun("ranks.py", "by_hand", "fp8", ranks=2)
+    assert output.count("torch._dynamo.config.optimize_ddp = False") == output.count("fp8 agrees") == 2

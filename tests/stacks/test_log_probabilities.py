@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check, fused_in, llama_counts, step, tiny_llama
+from support import assert_same, check, fused_in, llama_counts, step, sweep, tiny_llama
 from torch import nn
 
 TEMPERATURE = 0.7
@@ -36,7 +36,7 @@ def test_trls_loop_over_sequences_stays_right_and_the_layers_fuse():
     assert check(Policy(pick), torch.randint(96, (2, 9))).fused == llama_counts(1, loss=False)
 
 
-@pytest.mark.parametrize("logits", ["stored", "lazy"])
+@pytest.mark.parametrize("logits", sweep(["stored", "lazy"], quick=["lazy"]))
 def test_a_head_on_the_labelled_rows_with_a_temperature_and_an_entropy_bonus(logits, tmp_path):
     model = nn.ParameterDict({"head": torch.randn(600, 16) / 4, "temperature": torch.tensor(0.7)})
 

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Traced, assert_same, batch, dumping, error, fused_in, llama_counts, step, tiny_llama
+from support import Traced, assert_same, batch, dumping, error, fused_in, llama_counts, step, sweep, tiny_llama
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -172,7 +172,7 @@ def test_an_adapters_dropout_masks_two_operands_and_an_epilogue():
     assert [x.role for program in gemms for x in program.operands if x.dtype == "bool"] == ["mask", "mask", "tile"]
 
 
-@pytest.mark.parametrize("kernels", ["auto", "triton"])
+@pytest.mark.parametrize("kernels", sweep(["auto", "triton"], quick=["triton"]))
 def test_an_adapters_own_draws_serve_its_backward_and_a_recomputation(kernels, tmp_path):
     """With identities for an adapter, the result shows the mask."""
 

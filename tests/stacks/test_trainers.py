@@ -37,6 +37,7 @@ def test_the_trainer_trains_evaluates_saves_and_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("precision", [{}, {"bf16": False}], ids=["default", "fp32"])
+@pytest.mark.long
 def test_the_sft_trainer(precision, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 

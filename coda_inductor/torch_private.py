@@ -59,12 +59,17 @@ def current_raw_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
+def is_current(device: int) -> bool:
+    """Whether a launch would go to the device of that index. The CPU's is negative."""
+    return device < 0 or device == torch._C._cuda_getDevice()
 
 
-empty_strided_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-"""Takes sizes, strides and a dtype, allocates on the current device, and skips the dispatcher."""
+def allocator(device: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """For the current GPU, or the CPU if `device` is negative. It takes sizes and strides, and skips the dispatcher."""
+    return _ALLOCATORS[device >= 0]
+
+
+_ALLOCATORS = torch._C._dynamo.guards._empty_strided_cpu, torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 # Attention kernels that give their log-sum-exp, their backwards, and the choice that the public function makes.
 attention_choice = torch._fused_sdp_choice

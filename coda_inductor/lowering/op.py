@@ -41,14 +41,15 @@ class Kernel:
         """`allocate` and `fill`. A step of few tokens waits for the host, so the usual case takes a short way."""
         like = operands[self._row_operand]
         layouts, device = self._layouts.get(like.shape[0]), like.get_device()
-        if layouts and device in self._launchers and device == private.current_device():
-            outputs = [private.empty_strided_on_gpu(*layout) for layout in layouts]
+        if layouts and like.numel() and device in self._launchers and private.is_current(device):
+            empty = private.allocator(device)
+            outputs = [empty(*layout) for layout in layouts]
             self.launches += 1
             self._launchers[device](operands, outputs)
             return outputs
         outputs = self.allocate(operands)
         self.fill(operands, outputs)
-        if like.is_cuda and like.shape[0]:
+        if like.numel():
             kept = self._layouts if len(self._layouts) < _MOST_LAYOUTS else {}
             self._layouts = kept | {like.shape[0]: [(tuple(x.shape), x.stride(), x.dtype) for x in outputs]}
         return outputs
@@ -66,7 +67,7 @@ class Kernel:
             outputs[0].zero_()
             return
         device = like.get_device()
-        if device >= 0 and device != torch.cuda.current_device():
+        if not private.is_current(device):
             with torch.cuda.device(device):
                 return self.fill(operands, outputs)
         self.launches += 1

@@ -132,3 +132,13 @@ def test_the_kernel_lists_the_blocks_that_the_reference_does(dtype):
     assert found[:5].tolist() == [4, 0, 2, 4, rows // BLOCK]
     assert torch.equal(found, blocks.nonzero([wide, narrow, vector]))
     assert torch.equal(op.nonzero_blocks([wide], True, blocks.nonzero([narrow, vector])), found)
+
+
+@pytest.mark.parametrize("kernels", FAMILIES)
+def test_a_sum_over_no_rows_is_zero_after_one_over_some(kernels):
+    """As in a head on the labelled rows, for a batch that has none. No descriptor can describe an empty matrix."""
+    program, operands = skipping_depth("1011", 48, 72, 1)
+    kernel = op.Kernel(program, planned(kernels, program, 48))
+    torch.testing.assert_close(kernel(operands), kernel(operands), rtol=0, atol=0)
+    (found,) = kernel([*(x[:, :0] for x in operands[:2]), blocks.everything(0, DEVICE)])
+    assert (found.shape, bool(found.any()), kernel.launches) == ((48, 72), False, 2)

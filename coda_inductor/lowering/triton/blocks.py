@@ -12,7 +12,7 @@ from coda_inductor.epilogue import blocks
 from coda_inductor.epilogue.language import dtype_name
 from coda_inductor.epilogue.program import BLOCK
 from coda_inductor.lowering.triton import compiler
-from coda_inductor.lowering.triton.plain import Plain, allocator, pointer
+from coda_inductor.lowering.triton.plain import Plain, pointer
 from coda_inductor.lowering.triton.tiling import VECTOR_BYTES
 
 _SLICE = 16
@@ -28,10 +28,10 @@ def nonzero(tensors: Sequence[Tensor], known: Tensor | None = None) -> Tensor:
     rows, index = like.shape[0], like.get_device()
     if not rows:
         return like.new_zeros(1, dtype=torch.int32)
-    if index >= 0 and index != private.current_device():
+    if not private.is_current(index):
         with torch.cuda.device(index):
             return nonzero(tensors, known)
-    count, empty = blocks.count(rows), allocator(like)
+    count, empty = blocks.count(rows), private.allocator(index)
     slices = count * BLOCK // _SLICE
     flags, listed = empty((slices,), (1,), torch.int32), empty((1 + count,), (1,), torch.int32)
     scanned = tuple((x.dtype, x.numel() // rows, not x.data_ptr() % VECTOR_BYTES) for x in tensors)

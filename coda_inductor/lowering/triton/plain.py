@@ -41,10 +41,3 @@ class Plain(NamedTuple):
 def pointer(tensor: torch.Tensor) -> Any:
     """Given a tensor, Triton would ask the driver about its address."""
     return tensor if device.INTERPRETED else tensor.data_ptr()
-
-
-def allocator(like: torch.Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
-    """Takes sizes, strides and a dtype. The device of `like` is the current one."""
-    if like.is_cuda:
-        return private.empty_strided_on_gpu
-    return lambda sizes, strides, dtype: like.new_empty_strided(sizes, strides, dtype=dtype)

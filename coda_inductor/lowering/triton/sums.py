@@ -11,7 +11,7 @@ from coda_inductor import torch_private as private
 from coda_inductor.epilogue.language import dtype_name
 from coda_inductor.lowering.plan import MOST_SUMS
 from coda_inductor.lowering.triton import compiler
-from coda_inductor.lowering.triton.plain import Plain, allocator, pointer
+from coda_inductor.lowering.triton.plain import Plain, pointer
 
 _FEW = 16
 _FLAT, _TALL = (1, 2048), (128, 32)
@@ -22,10 +22,10 @@ _UNUSED = 2**31 - 1
 def summed(partials: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Each of the contiguous fp32 `partials` along its first axis. An addend is a multiple of 16 elements."""
     index = partials[0].get_device()
-    if index >= 0 and index != private.current_device():
+    if not private.is_current(index):
         with torch.cuda.device(index):
             return summed(partials, dtype)
-    empty, results, blocks = allocator(partials[0]), [], 0
+    empty, results, blocks = private.allocator(index), [], 0
     arguments: list[Any] = []
     for x in partials:
         shape, strides = tuple(x.shape), x.stride()

@@ -91,6 +91,10 @@ class Op(NamedTuple):
     """Positions of earlier operations in the same list."""
     attrs: tuple[Any, ...] = ()
 
+    def among(self, kept: list[int]) -> Op:
+        """For a program whose operands start with only the `kept` ones."""
+        return self._replace(attrs=(kept.index(self.attrs[0]),)) if self.name in (*LOADS, "lookup") else self
+
 
 Formula = tuple[Op, ...]
 """An elementwise function of ``argument`` operations. Its last operation is the result."""

@@ -8,15 +8,20 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import remove_noop_ops
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from coda_inductor.epilogue import reference
+from coda_inductor.epilogue.language import column, gemm, per_sample, row, row_sum, store
 from coda_inductor.epilogue.program import Program
+from coda_inductor.lowering.choice import Target
+from coda_inductor.lowering.peepholes import partials
 from coda_inductor.lowering.peepholes.apply import apply
+from coda_inductor.lowering.run import run
 from coda_inductor.options import Options
 from coda_inductor.transform import transform
 
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
-F = torch.nn.functional
+F, TRITON = torch.nn.functional, Target("triton", None)
 
 
 def editing(graphs, options=Options("triton"), decomposed=True):  # noqa: B008 (it is frozen)
@@ -147,3 +152,16 @@ def test_returned_sums_are_finished_together():
     (call,) = graphs[1].find_nodes(op="call_function", target=torch.ops.coda.sums.default)
     # The first gain has another reader, so its sum is only an addend.
     assert sorted(x.meta["val"].dim() for x in call.args[0]) == [2] * 5 + [3] * 4
+
+
+def test_a_lookup_behind_an_absorbed_vector_keeps_its_matrix():
+    def function(x, weight, gates, bias):
+        [(y, squares)] = run(TRITON, [store(z := gemm((x, weight)), x.dtype), row_sum(z * z)])
+        scaled = gemm((y, weight)) * row(squares.rsqrt()) * per_sample(gates) + column(bias)
+        return run(TRITON, [store(scaled, x.dtype)])[0][0]
+
+    operands = [torch.randn(shape) for shape in ((4, 16), (16, 16), (2, 16), (16,))]
+    module = make_fx(function, tracing_mode="fake")(*operands)
+    assert partials.absorb_all(module.graph) == 1
+    module.recompile()
+    torch.testing.assert_close(module(*operands), function(*operands))

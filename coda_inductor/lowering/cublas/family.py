@@ -17,9 +17,7 @@ def as_pass(program: Program) -> Program:
     operands, parts = [program.operands[i] for i in kept], []
 
     def loaded(op: Op) -> Op:
-        if op.name == "accumulator":
-            return Op("tile", (), (len(operands) + op.attrs[0],))
-        return op._replace(attrs=(kept.index(op.attrs[0]),)) if op.name in ("tile", "row", "column", "lookup") else op
+        return Op("tile", (), (len(operands) + op.attrs[0],)) if op.name == "accumulator" else op.among(kept)
 
     for part in program.parts:
         parts.append(part._replace(b=(), ops=tuple(map(loaded, part.ops))))

@@ -67,12 +67,11 @@ def _absorb(call: Call) -> bool:
             return known[node]
 
         moved: list[int] = []
-        for name, args, attrs in part.ops:
-            if name == "row" and attrs[0] in absorbed:
-                moved.append(spell(absorbed[attrs[0]]))
+        for op in part.ops:
+            if op.name == "row" and op.attrs[0] in absorbed:
+                moved.append(spell(absorbed[op.attrs[0]]))
             else:
-                own = (kept.index(attrs[0]),) if name in ("tile", "row", "column") else attrs
-                moved.append(add(Op(name, tuple(moved[i] for i in args), own)))
+                moved.append(add(op.among(kept)._replace(args=tuple(moved[i] for i in op.args))))
         outputs = tuple(output._replace(value=moved[output.value]) for output in part.outputs)
         return Part(part.width, tuple(tuple(map(kept.index, terms)) for terms in part.b), tuple(ops), outputs)
 

@@ -21,6 +21,7 @@ from coda_inductor import torch_private as private
 from coda_inductor.attention import live, routes, shared
 from coda_inductor.attention.form import Form
 from coda_inductor.attention.kernels import cuda, dense
+from coda_inductor.attention.kernels.problem import is_capturing
 from coda_inductor.attention.masks import PARTS, Mask
 from coda_inductor.attention.structure import HEADER_LENGTH, Header, Keyless, Route, Structure, most_bounds, recover
 from coda_inductor.operators import define
@@ -47,7 +48,7 @@ def _buffers(masks: Sequence[Tensor], spans: object, grids: Sequence[int], name:
 
 def _fetch(spans: Sequence[Tensor]) -> list[Tensor]:
     """Bring every mask's spans to the host, in the forward's one sync, unless a CUDA graph is being captured."""
-    if _is_capturing(spans[0]):
+    if is_capturing(spans[0]):
         return list(spans)
     if len(spans) == 1:
         return [spans[0].cpu()]
@@ -62,13 +63,9 @@ def _say_that_capture_is_dense() -> None:
     )
 
 
-def _is_capturing(x: Tensor) -> bool:
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _structures(masks: Sequence[Tensor], spans: Sequence[Tensor], grids: Sequence[int]) -> list[Structure]:
     """`spans` are on the host, unless a CUDA graph is being captured. Its replay may bring any other values."""
-    if _is_capturing(masks[0]):
+    if is_capturing(masks[0]):
         _say_that_capture_is_dense()
         found = [
             Structure(Header(Route.DENSE, keyless=Keyless.OTHER, sunk=len(x) > 3, real=-(len(x) > 3))) for x in spans
@@ -126,7 +123,7 @@ def classify(
     def find() -> list[Structure]:
         fetched = _fetch(spans)
         found = _structures(masks, fetched, grids)
-        whole = found[0].header.route is Route.FULL or _is_capturing(masks[0])
+        whole = found[0].header.route is Route.FULL or is_capturing(masks[0])
         if advises and not (name or live.advised or whole) and grids[1] == grids[2]:
             live.advise(fetched[0], *grids[:2])
         return found
@@ -152,7 +149,7 @@ def _live_rows(
     masks: Sequence[Tensor], spans: Sequence[Tensor], grids: Sequence[int], read: Tensor, keyless_read: Sequence[bool]
 ) -> tuple[list[Structure], list[Tensor], Tensor, Tensor]:
     *spans, wanted = _fetch([*spans, read.int()])
-    needed = None if _is_capturing(read) else live.needed(spans, wanted.bool(), keyless_read)
+    needed = None if is_capturing(read) else live.needed(spans, wanted.bool(), keyless_read)
     compacted = None if needed is None else live.compacted(spans, needed)
     index = place = torch.arange(read.numel(), device=wanted.device)
     if needed is not None and compacted is not None:

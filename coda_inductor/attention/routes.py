@@ -8,7 +8,7 @@ from torch import Tensor
 
 from coda_inductor.attention.form import Form
 from coda_inductor.attention.kernels import blockwise, choice, flash4, tokens
-from coda_inductor.attention.kernels.problem import Problem, Result, flat
+from coda_inductor.attention.kernels.problem import Problem, Result, flat, is_capturing
 from coda_inductor.attention.masks import Mask
 from coda_inductor.attention.structure import Keyless, Route
 
@@ -27,10 +27,6 @@ def _forward(problem: Problem) -> Result | None:
 
 def _backward(problem: Problem, *results: Tensor) -> Sequence[Tensor] | None:
     return choice.run(problem, lambda kernel: kernel.backward(problem, *results))
-
-
-def _is_capturing(x: Tensor) -> bool:
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _on_its_way(value: Tensor) -> Callable[[], Tensor]:
@@ -61,7 +57,7 @@ class Attention:
         self.mended = keyless if form.spelled and not form.sinks else Keyless.NONE
         """The queries with no key, if they give more than the zero that kernels give them."""
         self._as_given = not form.spelled and (keyless > Keyless.VOID or bool(header.sunk))
-        self._exact = form.spelled and bool(header.sunk or (self.mended and _is_capturing(q)))
+        self._exact = form.spelled and bool(header.sunk or (self.mended and is_capturing(q)))
         self._biased = bool(header.real or form.learned)
         self._structured = header.route is not Route.DENSE and not (self._biased or self._as_given or self._exact)
 
@@ -90,7 +86,7 @@ class Attention:
     def backward(self, grad: Tensor, out: Tensor, lse: Tensor) -> Sequence[Tensor]:
         """Padded queries and those with no key seldom reach the loss, and are skipped if their gradient is zero."""
         q, _, _, form = self.whole[:4]
-        if self.mended and not _is_capturing(q):  # NaN spreads from a void one, and dropout draws for all.
+        if self.mended and not is_capturing(q):  # NaN spreads from a void one, and dropout draws for all.
             skipped = self.mended is not Keyless.VOID and not form.dropout
             keyless = _on_its_way(self.mask.keyless_queries(q) & (grad.flatten(2).any(-1) if skipped else True))
         gradients = self._structured_backward(grad, out, lse) if self._structured else None

@@ -3,11 +3,11 @@
 from typing import Any
 
 from torch.fx import GraphModule
-from torch.fx.node import map_arg
 
 from coda_inductor.attention import origin
 from coda_inductor.attention.inserted import classify, classify_live
 from coda_inductor.graph.memory import Memory
+from coda_inductor.graph.nodes import nodes_in
 from coda_inductor.graph.replay import Replays
 
 
@@ -15,9 +15,8 @@ def mark(module: GraphModule, replays: Replays) -> None:
     memory = Memory(module.graph, replays)
     for node in module.graph.nodes:
         if node.target in (classify, classify_live):
-            terms: list[Any] = []
-            map_arg(use := _all_that_it_reads(node), terms.append)
-            if recipe := origin.recipe(terms, memory, inputs=True):
+            use = _all_that_it_reads(node)
+            if recipe := origin.recipe(nodes_in(use), memory, inputs=True):
                 node.update_kwarg("source", (recipe.fingerprint(use), recipe.sizes, recipe.inputs))
     module.recompile()
 

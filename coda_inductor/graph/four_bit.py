@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_inductor import torch_private as private
 from coda_inductor.graph.effects import Mode, modes
-from coda_inductor.graph.nodes import bodies_of, describe, example, run
+from coda_inductor.graph.nodes import bodies_of, describe, example, nodes_in, run
 from coda_inductor.operators import define
 
 _PRODUCT = (
@@ -104,9 +104,7 @@ def _product(node: Node) -> dict[str, Any] | None:
     call = _arguments(products[0])
     while call["B"] not in outer:
         call["B"] = call["B"].args[0]
-    inner: list[Node] = []
-    map_arg(call, inner.append)
-    return dict(map_arg(call, outer.__getitem__)) if outer.keys() >= set(inner) else None  # type: ignore[arg-type]
+    return dict(map_arg(call, outer.__getitem__)) if outer.keys() >= set(nodes_in(call)) else None  # type: ignore[arg-type]
 
 
 def _arguments(product: Node) -> dict[str, Any]:

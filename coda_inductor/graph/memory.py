@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from torch import autograd
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
 
 from coda_inductor import torch_private as private
 from coda_inductor.graph.nodes import TRANSPARENT, bodies_of, describe, example
@@ -128,7 +127,5 @@ def _passed(caller: Node, body: GraphModule) -> list[tuple[Node, Node]]:
     if describe(caller) in TRANSPARENT:
         pairs = list(zip(reversed(_flat(caller.args)), reversed(arguments), strict=False))
     else:
-        given: list[Node] = []
-        map_arg((caller.args, caller.kwargs), given.append)
-        pairs = [(outer, inner) for outer in given for inner in arguments]
+        pairs = [(outer, inner) for outer in caller.all_input_nodes for inner in arguments]
     return [(outer, inner) for outer, inner in pairs if is_tensor(outer) and is_tensor(inner)]

@@ -14,6 +14,7 @@ from coda_inductor.torch_private import faking, is_operator, is_plain_example
 
 _FRAME = re.compile(r'^\s*File "(?P<path>.*)", line (?P<line>\d+).*\n?(?!\s*File ")(?P<text>.*)', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 _LIBRARIES = frozenset(("torch", "_operator", "builtins"))
 _PURE = frozenset(
     """
@@ -67,6 +68,18 @@ def run(node: Node, value: Callable[[Node], Any]) -> Any:
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     return node.target(*args, **kwargs)
+
+
+def nodes_in(arguments: Any) -> list[Node]:
+    """Through any nesting that a node's arguments may have."""
+    found: list[Node] = []
+    map_arg(arguments, found.append)
+    return found
+
+
+def inherited(node: Node) -> dict[str, Any]:
+    """What of its `meta` goes to a node that stands for it: its source line, its module and its stream."""
+    return {key: node.meta[key] for key in _INHERITED if key in node.meta}
 
 
 def bodies_of(node: Node) -> list[GraphModule]:

@@ -19,10 +19,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from coda_inductor.graph import signatures
-from coda_inductor.graph.nodes import example, traced
+from coda_inductor.graph.nodes import example, nodes_in, traced
 from coda_inductor.graph.values import dtype, equal, is_number, is_tensor, number, same_shape, shape
 
 
@@ -51,8 +50,7 @@ class Call:
     @property
     def operands(self) -> list[Node]:
         """The tensors whose elements it reads."""
-        nodes: list[Node] = []
-        map_arg(tuple(value for name, value in self.args.items() if name != "cuts"), nodes.append)
+        nodes = nodes_in([value for name, value in self.args.items() if name != "cuts"])
         return [node for node in nodes if is_tensor(node)]
 
 

@@ -13,10 +13,8 @@ from coda_inductor import tree
 from coda_inductor.findings import Refusal
 from coda_inductor.graph.barriers import Cover, can_wait, early_readers
 from coda_inductor.graph.codes import ORDER, SIZE
-from coda_inductor.graph.nodes import example, source
+from coda_inductor.graph.nodes import example, inherited, source
 from coda_inductor.graph.spelling import spell
-
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 def reads_only_size(node: Node) -> bool:
@@ -77,7 +75,7 @@ class Splice:
         graph, op = self.start.graph, "call_method" if isinstance(target, str) else "call_function"
         with graph.inserting_before(before or self.anchor):
             node = graph.create_node(op, target, args)
-        node.meta.update({k: v for k, v in self.anchor.meta.items() if k in _INHERITED}, example_value=value)
+        node.meta.update(inherited(self.anchor), example_value=value)
         return node
 
     def with_sizes(self, region: Any, before: Node | None = None) -> Any:

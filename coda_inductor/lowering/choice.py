@@ -13,7 +13,7 @@ import torch
 from coda_inductor.epilogue.program import FP8, Program
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import codes
-from coda_inductor.lowering.plan import FEW_ROWS, Family, Plan
+from coda_inductor.lowering.plan import FEW_ROWS, Family, Plan, capability_of
 from coda_inductor.tree import record
 
 KERNELS = ("auto", "cute", "triton", "reference")
@@ -56,8 +56,7 @@ class Target(NamedTuple):
     def on(device: torch.device, kernels: str) -> Target:
         if device.type != "cuda" or torch.version.hip:
             return Target(kernels, None, device={"cpu": "", "cuda": "ROCm"}.get(device.type, device.type))
-        major, minor = torch.cuda.get_device_capability(device)
-        return Target(kernels, 10 * major + minor)
+        return Target(kernels, capability_of(device))
 
 
 def family(name: str) -> Family:

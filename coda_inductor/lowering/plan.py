@@ -39,6 +39,12 @@ class Side(NamedTuple):
     """Which of its elements count, if not all."""
 
 
+def capability_of(device: torch.device | int) -> int:
+    """An NVIDIA GPU's, written as 90 for Hopper."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
 class Plan(NamedTuple):
     """How one program is tiled. It is fixed at trace time, because the partial sums' shapes follow from it."""
 

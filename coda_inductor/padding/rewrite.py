@@ -17,7 +17,7 @@ from coda_inductor.attention.masks import PARTS
 from coda_inductor.attention.scopes import Scope, walk
 from coda_inductor.findings import Refusal
 from coda_inductor.graph.memory import Memory
-from coda_inductor.graph.nodes import describe, example, is_pure, source
+from coda_inductor.graph.nodes import describe, example, inherited, is_pure, nodes_in, source
 from coda_inductor.graph.replay import Replays
 from coda_inductor.graph.spelling import OPAQUE, spell
 from coda_inductor.graph.values import dtype, same_shape, shape
@@ -33,7 +33,6 @@ CACHEABLE = (
     *(classify_live, inserted.read_rows, inserted.is_live, inserted.take, inserted.spread, inserted.zeroed),
     inserted.attend_rows,
 )
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 def rewrite(
@@ -79,7 +78,7 @@ class _Edit:
         self._cuts = [_bounds(own, cuts, tokens) for own, cuts in flow.cuts]
         self._described = {key: key[0].args[0][key[1]] for key in self._masks.values()}
         self._first = min(scope.seen_from(root, node) for scope, node in flow.regions)
-        self._early = self._to_move(_nodes((self._grid, self._losses, list(self._described.values()))))
+        self._early = self._to_move(nodes_in((self._grid, self._losses, list(self._described.values()))))
         self._taken: dict[tuple[Node, Any], Node] = {}
 
     def _mask(self, scope: Scope, node: Any) -> tuple[Any, int]:
@@ -141,7 +140,7 @@ class _Edit:
             keyless_read[key] |= (
                 not form.zero_without_keys or bool(node.kwargs["biases"]) or math.isfinite(form.fill.value)
             )
-        described, like = list(self._described.values()), _nodes(list(self._described.values()))[0]
+        described, like = list(self._described.values()), nodes_in(list(self._described.values()))[0]
         read = _insert(self._first, inserted.read_rows, like, self._grid, self._losses, self._cuts)
         call = _insert(self._first, classify_live, described, read, list(keyless_read.values()))
         count = (PARTS + 1) * len(described)
@@ -204,15 +203,9 @@ def _bounds(own: list[Any], cuts: Any, tokens: list[Any]) -> list[tuple[Any, ...
     return [bounds.get(axis, (None,)) for axis in (0, 1)]
 
 
-def _nodes(arguments: Any) -> list[Node]:
-    found: list[Node] = []
-    map_arg(arguments, found.append)
-    return found
-
-
 def _insert(before: Node, target: Callable[..., Any], *args: Any, like: Node | None = None) -> Node:
     """It gets no example, since a size that depends on data would have to be known to Dynamo."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args)
-    node.meta.update({key: value for key, value in (like or before).meta.items() if key in _INHERITED})
+    node.meta.update(inherited(like or before))
     return node

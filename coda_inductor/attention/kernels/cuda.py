@@ -17,6 +17,7 @@ from coda_inductor.attention.kernels.problem import (
     flat,
     from_heads_first,
     heads_first,
+    is_capturing,
     swapped,
 )
 from coda_inductor.graph.values import equal
@@ -168,7 +169,7 @@ def _efficient_backward(problem: Problem, grad: Tensor, out: Tensor, lse: Tensor
     q, k, _, form = problem[:4]
     assert problem.dense is not None
     # The kernel reads what it drew from the host, unless a CUDA graph is being captured.
-    drawn = problem.state.cpu() if form.dropout and not torch.cuda.is_current_stream_capturing() else problem.state
+    drawn = problem.state.cpu() if form.dropout and not is_capturing(q) else problem.state
     lse = F.pad(swapped(lse), (0, -q.shape[1] % _EFFICIENT_LSE_MULTIPLE), value=math.inf)
     operands = (grad.transpose(1, 2), *_ungrouped(problem), out.transpose(1, 2), lse, *drawn, form.dropout)
     wanted = [True, True, True, bool(form.learned)]

@@ -8,6 +8,7 @@ sees them and in natural logarithms, so one kernel's backward can follow another
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from coda_inductor.attention.form import Form
@@ -62,6 +63,10 @@ class Kernel(NamedTuple):
     """From the output's gradient and the forward's `Result` to the gradients of q, k, v and the learned biases."""
     optional: bool = False
     """Whether it is built at run time, so that it can fail where another kernel still works."""
+
+
+def is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def flat(x: Tensor) -> Tensor:

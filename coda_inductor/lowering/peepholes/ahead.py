@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from coda_inductor import torch_private as private
 from coda_inductor.lowering.choice import start_compiling
 from coda_inductor.lowering.peepholes.launches import LAUNCH, call_of
+from coda_inductor.lowering.plan import capability_of
 from coda_inductor.torch_private import value
 
 _coda = torch.ops.coda
@@ -26,9 +27,8 @@ def start_all(graph: Graph) -> None:
     jobs = [(value(node.all_input_nodes[0]).device, job) for node, job in (*needs, *_plain_jobs(graph))]
     for device, job in dict.fromkeys(jobs):
         if device.type == "cuda":
-            major, minor = torch.cuda.get_device_capability(device)
             build = importlib.import_module("coda_inductor.lowering.triton.ahead").build
-            private.in_a_worker(build, private.triton_cache_directory(device.index), 10 * major + minor, *job)
+            private.in_a_worker(build, private.triton_cache_directory(device.index), capability_of(device), *job)
 
 
 def _plain_jobs(graph: Graph) -> Iterator[tuple[Node, tuple[Any, ...]]]:

@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from coda_inductor.epilogue import blocks
 from coda_inductor.epilogue.program import BLOCK, ITEMSIZE, Program
+from coda_inductor.lowering.plan import capability_of
 from coda_inductor.lowering.triton import compiler, kernel
 from coda_inductor.lowering.triton.signature import Aligned, Signature
 from coda_inductor.lowering.triton.tiling import VECTOR_BYTES, Tiling
@@ -72,7 +73,7 @@ class Compiled(_Launcher):
         self.device = torch.cuda.current_device()
         properties = torch.cuda.get_device_properties(self.device)
         super().__init__(program, tiling, properties.multi_processor_count)
-        self.capability = 10 * properties.major + properties.minor
+        self.capability = capability_of(self.device)
         self.current_stream = triton.runtime.driver.active.get_current_stream
         self.by_residue: dict[tuple[int, ...], CompiledKernel] = {}
         self.by_alignment: dict[tuple[Tiling, Aligned], CompiledKernel] = {}

@@ -9,6 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from coda_inductor import torch_private as private
+from coda_inductor.lowering.plan import capability_of
 from coda_inductor.lowering.triton import compiler, device, kernel
 from coda_inductor.lowering.triton.tiling import VECTOR_BYTES
 
@@ -33,8 +34,7 @@ class Plain(NamedTuple):
         """For the device of that `index`. It takes the number of blocks, and then the parameters."""
         if device.INTERPRETED:
             return lambda grid, *arguments: compiler.load(self.source)[grid,](*arguments)
-        major, minor = torch.cuda.get_device_capability(index)
-        compiled = self.build(10 * major + minor)
+        compiled = self.build(capability_of(index))
         return lambda grid, *arguments: compiled[grid, 1, 1](*arguments, stream=private.current_raw_stream(index))
 
 

@@ -131,7 +131,7 @@ class Backward:
         """``sum(dz @ W)`` plus those of `addends` that exist."""
         if dtype == self.dzs[0].dtype and all(addend is None for addend in addends):
             return self.linears.plain_input_gradient(self.dzs)
-        return self.runner.launch({"sum": store(self._sum(*addends), dtype)})[0]["sum"]
+        return self.runner.one(store(self._sum(*addends), dtype))
 
     def _sum(self, *addends: Tensor | None) -> Expr:
         return total([self.linears.input_gradient(self.dzs), *(tile(x) for x in addends if x is not None)])

@@ -70,8 +70,7 @@ class Linears:
         shares, d_lows = list[Tensor | None](), []
         for layer, dz, d_bias in itertools.zip_longest(self.layers, dzs, d_biases):
             if gradients.wants(layer.bias):
-                summed = self.runner.unfused.launch({"bias": column_sum(tile(dz))} if d_bias is None else {})[0]
-                gradients.add(layer.bias, summed.get("bias", d_bias))
+                gradients.add(layer.bias, self.runner.unfused.one(column_sum(tile(dz))) if d_bias is None else d_bias)
             own = []
             for adapter in layer.adapters:
                 if gradients.wants(adapter.weight):
@@ -114,7 +113,7 @@ class Linears:
         """The same in memory."""
         if len(self.layers) == 1 and not self._first and self.beside is None:
             return self._rows(dzs).matmul(self.layers[0].weight)
-        return self.runner.launch({"sum": store(self.input_gradient(dzs), dzs[0].dtype)})[0]["sum"]
+        return self.runner.one(store(self.input_gradient(dzs), dzs[0].dtype))
 
     def weight_gradients(self, dzs: Sequence[Tensor], x: Any, gradients: Gradients) -> None:
         """One whole GEMM for each, in the weight's own layout. `x` is read only if the layers are `trained`."""

@@ -70,7 +70,7 @@ class Experts(NamedTuple):
             a = store(apply(self.formula, [z.round(dtype) for z in products]), dtype, scratch=True)
             (computed,) = grouped.launch((kept if trained else {}) | {"a": a})
         (result,) = Stacks(grouped, self.tail).forward(computed.pop("a"))
-        y = route.of_tokens(grouped.launch({"y": store(result, dtype, scratch=True)})[0]["y"], self.routing.weights)
+        y = route.of_tokens(grouped.one(store(result, dtype, scratch=True)), self.routing.weights)
         y = self.join.added(y) if self.join else y.to(self.layout.dtype)
         saved = (route, tuple(computed.values()) if trained else ())
         return Forward(y, (y,), saved, self.join.residual if self.join else None)
@@ -88,8 +88,7 @@ class Experts(NamedTuple):
         first = Stacks(grouped, *self.linears)
         slopes = first.slopes(dzs, gradients)
         if gradients.wants(x):
-            (computed,) = grouped.launch({"dx": store(first.input_gradient(slopes), dtype, scratch=True)})
-            gradients.add(x, route.of_tokens(computed["dx"]))
+            gradients.add(x, route.of_tokens(grouped.one(store(first.input_gradient(slopes), dtype, scratch=True))))
         if gradients.wants(*(linear.weight for linear in self.linears)):
             # The compiler would else save the forward's copy of these rows.
             first.weight_gradients(slopes, self._rows(grouped, torch.ops.coda.after(route.token, dzs)), gradients)

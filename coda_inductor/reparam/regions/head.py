@@ -127,7 +127,7 @@ class LossHead(NamedTuple):
         negentropy = None
         if self.terms.need_negentropy:  # It needs the whole log-sum-exp, and so a launch of its own.
             log_p = (scores if stored is None else self._scores(tile(stored))) - row(computed["logsumexp"])
-            negentropy = runner.launch({"sum": row_sum(call("exp", log_p) * log_p)})[0]["sum"]
+            negentropy = runner.one(row_sum(call("exp", log_p) * log_p))
         statistics = Statistics(computed.get("logsumexp"), picked, computed.get("total"), negentropy)
         read = statistics._replace(picked=None, total=None)
         saved = (input.state if self.lazy else norms.statistics(input), stored, computed.get("z"), read)

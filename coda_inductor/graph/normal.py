@@ -15,7 +15,7 @@ from coda_inductor.graph import indexing
 from coda_inductor.graph.effects import modes
 from coda_inductor.graph.interleaved import stack_halves
 from coda_inductor.graph.memory import Memory, fills_its_memory, is_hook
-from coda_inductor.graph.nodes import example, is_pure, run
+from coda_inductor.graph.nodes import example, insert_like, is_pure, run
 from coda_inductor.graph.packed import split_before_viewing
 from coda_inductor.graph.replay import Replays
 from coda_inductor.graph.spelling import spell
@@ -24,6 +24,7 @@ from coda_inductor.graph.values import dtype, is_tensor
 _OPERATORS = {
     getattr(operator, f"i{name}"): getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "pow")
 }
+_WITH_A_MODEL = {"to": "to", "type_as": "to", "view_as": "view", "reshape_as": "reshape", "expand_as": "expand"}
 _NEVER_AUTOCAST = ("add", "sub", "mul", "div", "neg")
 _LABELS = {"cross_entropy": "target", "nll_loss": "target", "gather": "index"}
 
@@ -32,6 +33,7 @@ def normalise(graph: Graph, replays: Replays, overwritten: Collection[Node] = ()
     """Edits `graph`, and gives the analysis of what it has become."""
     _read_floats_first(graph)
     _allocate_without_a_model(graph)
+    _convert_without_a_model(graph)
     stack_halves(graph)
     memory = Memory(graph, replays, overwritten)
     if _write_out_of_place(graph, memory):
@@ -67,6 +69,18 @@ def _allocate_without_a_model(graph: Graph) -> None:
                 empty = graph.call_function(torch.empty, tuple(size), {"dtype": value.dtype, "device": value.device})
             node.replace_all_uses_with(empty, propagate_meta=True)
             graph.erase_node(node)
+
+
+def _convert_without_a_model(graph: Graph) -> None:
+    """``x.type_as(y)`` or ``x.view_as(y)`` would keep a replaced ``y`` in the graph, and any dropout before it."""
+    for name, plain in _WITH_A_MODEL.items():
+        for node in graph.find_nodes(op="call_method", target=name):
+            given: list[Any] = [*node.args, *node.kwargs.values()]
+            if len(given) != 2 or not all(is_tensor(x) and private.is_plain_example(example(x)) for x in given):
+                continue
+            x, model = given
+            like = (example(model).device, dtype(model)) if plain == "to" else (insert_like(node, "size", model),)
+            node.target, node.args, node.kwargs = plain, (x, *like), {}
 
 
 def _make_labels_early(graph: Graph, memory: Memory) -> None:

@@ -23,18 +23,13 @@ def reads_only_size(node: Node) -> bool:
     return node.op != "output" and getattr(node.target, "__name__", node.target) in ("size", "numel", "dim")
 
 
-def _values_read(node: Node) -> list[Node]:
-    takes_a_model = node.target in ("to", "type_as", "view_as", "reshape_as", "expand_as")
-    return node.all_input_nodes[:1] if takes_a_model else node.all_input_nodes
-
-
 def relays(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
     """Those of `nodes` that lead from one of `outputs` to a reader outside, such as a cast that a metric reads too."""
     derived, found = set(outputs), set[Node]()
     for node in nodes:
-        derived.update([node] if derived.intersection(_values_read(node)) else ())
+        derived.update([node] if derived.intersection(node.all_input_nodes) else ())
     for node in reversed(nodes):
-        readers = (user for user in node.users if node in _values_read(user) and not reads_only_size(user))
+        readers = (user for user in node.users if not reads_only_size(user))
         if node in derived and node not in outputs and any(user in found or user not in nodes for user in readers):
             found.add(node)
     return found

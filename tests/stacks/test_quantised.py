@@ -8,10 +8,23 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Traced, assert_same, batch, dumping, error, fused_in, llama_counts, step, sweep, tiny_llama
+from support import (
+    Rewritten,
+    Traced,
+    assert_same,
+    batch,
+    dumping,
+    error,
+    fused_in,
+    llama_counts,
+    step,
+    sweep,
+    tiny_llama,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from bench import tiny_models
 from bench.four_bit import quantise
 from coda_inductor.graph.four_bit import DEQUANTISE
 
@@ -28,7 +41,7 @@ def in_4_bits(model, **settings):
 
 
 def adapted(model, several=False, **settings):
-    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **settings)
+    config = peft.LoraConfig(r=4, init_lora_weights=False, **{"target_modules": "all-linear"} | settings)
     model = peft.get_peft_model(model, config)
     if several:
         model.add_adapter(
@@ -114,6 +127,29 @@ def test_qlora_in_bf16_is_as_exact_as_eager(prepared, context, size):
     assert [record.region for record in backend.regions] == ["Projection", "Residual", "Mlp", "LossHead"]
     ratios = [error(found[x], exact[x]) / error(eager[x], exact[x]) for x in exact if "lora" in x]
     assert statistics.median(ratios) <= 1.25 and max(ratios) <= 2
+
+
+@pytest.mark.parametrize("method", ["type_as", "to", "view_as", "reshape_as", "expand_as"])
+def test_a_replaced_value_that_lends_its_type_or_shape_draws_nothing(method):
+    def block(x, w, a, b):
+        z = F.linear(x, w) + F.linear(F.linear(F.dropout(x, 0.5), a), b)
+        return getattr(F.dropout(z.tanh(), 0.5), method)(z)
+
+    operands, results = [torch.randn(shape) for shape in ((5, 8), (8, 8), (2, 8), (8, 2))], []
+    for function in (torch.compile(block, backend=(backend := Rewritten(same_random=True))), block):
+        torch.manual_seed(0)
+        results.append(function(*operands))
+    assert backend.fused == {"activation": 1}
+    torch.testing.assert_close(*results)
+
+
+def test_a_norm_behind_a_4_bit_layer_in_a_wider_model_fuses():
+    """As in Gemma-2 after ``prepare_model_for_kbit_training``, under autocast."""
+    model = adapted(in_4_bits(tiny_models.tiny_model("gemma2", num_hidden_layers=1, layer_types=["full_attention"])))
+    inputs, backend = tiny_models.tiny_batch(), Rewritten()
+    found = seeded(model, inputs, torch.compile(model, backend=backend), AUTOCAST)
+    assert (backend.fused, backend.declined) == (llama_counts(1) | {"rmsnorm": 5}, [])
+    assert_same(found, seeded(model, inputs, context=AUTOCAST), 0.05)
 
 
 def test_dropout_that_another_draw_interrupts_is_declined_if_it_must_be_eagers():

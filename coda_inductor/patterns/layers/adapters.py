@@ -66,11 +66,9 @@ def _next_adapter(survey: Survey, layer: Layer, products: dict[Node, Layer], pla
     if update is None or update.sum is not added.sum or not same_shape(shape(second.output), shape(layer.output)):
         return None
     nodes = [*added.nodes]
-    while dtype(nodes[-1]) != layer.dtype:
-        cast = survey.sole_reader(nodes[-1])
-        if cast is None or not survey.is_identity(cast):
-            break  # A wider sum goes on to the next adapter.
+    while dtype(nodes[-1]) != layer.dtype and (cast := survey.sole_reader(nodes[-1])) and survey.is_identity(cast):
         nodes.append(cast)
+    nodes = nodes if dtype(nodes[-1]) == layer.dtype else added.nodes  # The casts of a wider sum are its reader's.
     adapter = Adapter(second.input, second.linear.weight, update.scale, bias=second.linear.bias)
     return _Found(nodes[-1], adapter, second.cover | Cover.of([*nodes, *update.nodes], [update.scale]), up, down)
 

@@ -14,7 +14,7 @@ from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.build import build
 from coda_inductor.epilogue.language import Result, column, column_sum, gemm, row, store
 from coda_inductor.epilogue.program import BLOCK, Program
-from coda_inductor.lowering import search
+from coda_inductor.lowering import plain_ops, search  # noqa: F401 (registers the ops)
 from coda_inductor.lowering.choice import Target, choose
 from coda_inductor.lowering.op import finish
 from coda_inductor.lowering.plan import SHARED_ROWS, Plan, Side, Stretch

@@ -8,7 +8,7 @@ import torch
 from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.build import build
 from coda_inductor.epilogue.language import gemm, store
-from coda_inductor.lowering import op
+from coda_inductor.lowering import plain_ops
 from coda_inductor.lowering.choice import Target, choose
 from tests.kernels import cases
 from tests.kernels.test_skipping import DEVICE, PATTERNS, ROWS, assert_right, listed, planned
@@ -74,7 +74,7 @@ def test_a_mask_that_fits_no_lone_operand_is_an_error():
 
 
 @pytest.mark.parametrize(
-    "draw", [draws.drawn, lambda seed, count, p: op.draws(seed, 1, count, p)[0]], ids=["kernel", "op"]
+    "draw", [draws.drawn, lambda seed, count, p: plain_ops.draws(seed, 1, count, p)[0]], ids=["kernel", "op"]
 )
 def test_draws_are_independent_and_follow_from_their_seed(draw):
     count, p = 2**17 - 3, 0.3

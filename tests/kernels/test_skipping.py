@@ -9,7 +9,7 @@ from coda_inductor.epilogue import blocks, reference
 from coda_inductor.epilogue.build import build
 from coda_inductor.epilogue.language import gemm, store
 from coda_inductor.epilogue.program import BLOCK
-from coda_inductor.lowering import op
+from coda_inductor.lowering import op, plain_ops
 from coda_inductor.lowering.choice import Target, family
 from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from tests.kernels import cases
@@ -128,10 +128,10 @@ def test_the_kernel_lists_the_blocks_that_the_reference_does(dtype):
     wide, narrow, vector = (torch.zeros(rows, *shape, dtype=dtype, device=DEVICE) for shape in ((643,), (3,), ()))
     wide[BLOCK - 1, -1], wide[BLOCK], narrow[2 * BLOCK, 0], vector[-1] = 1e-38, -0.0, math.nan, -math.inf
     wide[4 * BLOCK + 17, 600] = 1
-    found = op.nonzero_blocks([wide, narrow, vector], True, None)
+    found = plain_ops.nonzero_blocks([wide, narrow, vector], True, None)
     assert found[:5].tolist() == [4, 0, 2, 4, rows // BLOCK]
     assert torch.equal(found, blocks.nonzero([wide, narrow, vector]))
-    assert torch.equal(op.nonzero_blocks([wide], True, blocks.nonzero([narrow, vector])), found)
+    assert torch.equal(plain_ops.nonzero_blocks([wide], True, blocks.nonzero([narrow, vector])), found)
 
 
 @pytest.mark.parametrize("kernels", FAMILIES)

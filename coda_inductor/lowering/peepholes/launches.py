@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from coda_inductor.epilogue.program import Output, Program
-from coda_inductor.lowering import op  # noqa: F401 (registers the ops)
+from coda_inductor.lowering import op, plain_ops  # noqa: F401 (registers the ops)
 from coda_inductor.lowering.plan import FEW_ROWS, Plan
 from coda_inductor.torch_private import inductor_setting, value
 

@@ -19,7 +19,7 @@ from coda_inductor.operators import define
     lambda tensors, *_: tensors[0].new_empty(1 + blocks.count(tensors[0].shape[0]), dtype=torch.int32),
 )
 def nonzero_blocks(tensors: Sequence[Tensor], by_kernel: bool, known: Tensor | None) -> Tensor:
-    """`blocks.nonzero` of contiguous vectors and matrices. Only the kernel takes a list of `known` live blocks."""
+    """`blocks.nonzero` of tensors whose rows are contiguous. Only the kernel takes a list of `known` live blocks."""
     return _triton("blocks").nonzero(tensors, known) if by_kernel else blocks.nonzero(tensors)
 
 

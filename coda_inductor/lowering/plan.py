@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ DRAW_LEVELS = 2**16
 NORMAL_TAIL = (-1.3313276e-6, 5.1465536e-5, -8.5292343e-4, 8.2261225e-3, -0.053466631, -0.45884543, -1.151148, -1.0)
 """``log2(ndtr(-|x|))`` as a polynomial in ``|x|``, from the highest power down. It gives ``ndtr`` to within 1e-6, and
 to 0.01% of its value from -6 on, with one exponential and no branch."""
+_ALIGNED_BYTES = 16
 
 Stretch = tuple[Tensor, int, int]
 """Where to write a result: a tensor, its axis -2 or -1, and the first position along that."""
@@ -37,6 +39,22 @@ class Side(NamedTuple):
     scale: Tensor | None = None
     keep: Tensor | None = None
     """Which of its elements count, if not all."""
+
+
+def extents(x: Tensor) -> tuple[int, int]:
+    """The elements in each of its contiguous rows, and from one row's start to the next's."""
+    width = math.prod(x.shape[1:])
+    return width, width if x.is_contiguous() else x.stride(0)
+
+
+def in_rows(x: Tensor) -> Tensor:
+    """`x` if it is some columns of a wider matrix, which kernels read in place, and else a contiguous tensor."""
+    layout: tuple[Any, ...] = (x.shape[1], *x.stride(), x.storage_offset()) if x.dim() == 2 else ()
+    if layout and all(isinstance(number, int) for number in layout):
+        width, pitch, step, offset = layout
+        if step == 1 and pitch > width and not (pitch | offset) * x.itemsize % _ALIGNED_BYTES:
+            return x
+    return x.contiguous()
 
 
 def capability_of(device: torch.device | int) -> int:

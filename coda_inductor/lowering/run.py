@@ -17,7 +17,7 @@ from coda_inductor.epilogue.program import BLOCK, Program
 from coda_inductor.lowering import plain_ops, search  # noqa: F401 (registers the ops)
 from coda_inductor.lowering.choice import Target, choose
 from coda_inductor.lowering.op import finish
-from coda_inductor.lowering.plan import SHARED_ROWS, Plan, Side, Stretch
+from coda_inductor.lowering.plan import SHARED_ROWS, Plan, Side, Stretch, in_rows
 
 _TILE, _PROCESSORS, _USUAL_DEPTH, _MOST_SHARES = (128, 256), 132, 8192, 16
 _SHARE_STEPS, _FINISH_STEPS = 900, 300
@@ -81,7 +81,7 @@ def run(
 
 def live_blocks(target: Target, tensors: Sequence[Tensor]) -> Tensor:
     """The list of the blocks of rows in which any of `tensors` holds anything but zero."""
-    return torch.ops.coda.nonzero_blocks([x.contiguous() for x in tensors], target.has_kernels, None)
+    return torch.ops.coda.nonzero_blocks(list(map(in_rows, tensors)), target.has_kernels, None)
 
 
 def _product(a: Side, b: Side, dtype: torch.dtype) -> list[Result]:

@@ -57,6 +57,21 @@ def edited(function, *inputs):
     return [node for node in graphs[0].nodes if getattr(node.target, "namespace", "") == "coda"]
 
 
+def test_a_gradient_that_is_some_columns_of_another_is_read_in_place():
+    def joined(x, gain, first, second):
+        normed = F.rms_norm(x, (32,), gain)
+        return torch.cat([F.gelu(F.linear(normed, first)), x + F.linear(x.sin(), second)], 1)
+
+    operands = [torch.randn(shape, requires_grad=True) for shape in ((300, 32), (32,), (48, 32), (32, 32))]
+    graphs, upstream = [], torch.randn(300, 80)
+    upstream[:128, :48], upstream[128:256, 48:] = 0, 0
+    found = torch.compile(joined, backend=editing(graphs), fullgraph=True)(*operands)
+    gradients = (torch.autograd.grad(y, operands, upstream) for y in (found, joined(*operands)))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-3)
+    searches = graphs[1].find_nodes(op="call_function", target=torch.ops.coda.nonzero_blocks.default)
+    assert [node.args[0][0].meta["val"].stride() for node in searches] == [(80, 1)] * 2
+
+
 def write(y, cache, at):
     return cache.index_copy_(2, at, y.view(2, 1, 2, 16).transpose(1, 2))
 

@@ -132,6 +132,8 @@ def test_the_kernel_lists_the_blocks_that_the_reference_does(dtype):
     assert found[:5].tolist() == [4, 0, 2, 4, rows // BLOCK]
     assert torch.equal(found, blocks.nonzero([wide, narrow, vector]))
     assert torch.equal(plain_ops.nonzero_blocks([wide], True, blocks.nonzero([narrow, vector])), found)
+    for some in (wide[:, 592:608], wide[:, :600], wide[:, 601:]):
+        assert torch.equal(plain_ops.nonzero_blocks([some], True, None), blocks.nonzero([some]))
 
 
 @pytest.mark.parametrize("kernels", FAMILIES)

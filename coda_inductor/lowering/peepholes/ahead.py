@@ -1,7 +1,6 @@
 """Has Inductor's workers compile an edited graph's kernels, which would else compile in turn, at their first launch."""
 
 import importlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.fx import Graph, Node
 from coda_inductor import torch_private as private
 from coda_inductor.lowering.choice import start_compiling
 from coda_inductor.lowering.peepholes.launches import LAUNCH, call_of
-from coda_inductor.lowering.plan import capability_of
+from coda_inductor.lowering.plan import capability_of, extents
 from coda_inductor.torch_private import value
 
 _coda = torch.ops.coda
@@ -36,7 +35,7 @@ def _plain_jobs(graph: Graph) -> Iterator[tuple[Node, tuple[Any, ...]]]:
     for search in graph.find_nodes(op="call_function", target=_coda.nonzero_blocks.default):
         tensors, by_kernel, known = search.args
         if by_kernel:
-            scanned = ((x.dtype, private.typical(math.prod(x.shape[1:])), True) for x in map(value, tensors))
+            scanned = ((x.dtype, *map(private.typical, extents(x)), True) for x in map(value, tensors))
             yield search, ("blocks", tuple(scanned), known is not None)
     for node in graph.find_nodes(op="call_function", target=_coda.sums.default):
         yield node, ("sums", value(node)[0].dtype)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from coda_inductor import torch_private as private
 from coda_inductor import tree
+from coda_inductor.lowering.plan import in_rows
 from coda_inductor.operands import precise
 from coda_inductor.reparam.runtime.runner import Runner
 
@@ -47,7 +48,7 @@ class Differentiable(Protocol):
     def forward(self, runner: Runner, gradients: Gradients) -> Forward: ...
 
     def backward(self, runner: Runner, gradients: Gradients, saved: Any, upstream: Any) -> None:
-        """`upstream` is the outputs' tree, with each one's contiguous gradient or None in its place."""
+        """`upstream` is the outputs' tree, with each one's gradient or None in its place. Rows are contiguous."""
 
 
 def differentiate(runner: Runner, region: Differentiable) -> Any:
@@ -105,7 +106,7 @@ class _Function(torch.autograd.Function):
         inputs = saved[: len(call.wanted)]
         gradients = call.gradients(inputs)
         with torch.no_grad(), private.without_autocast():
-            upstream = _fill(call.outputs, [None if g is None else g.contiguous() for g in incoming])
+            upstream = _fill(call.outputs, [None if g is None else in_rows(g) for g in incoming])
             runner = call.runner.where_nonzero(tree.tensors(upstream))  # A row's gradients are linear in its own.
             _fill(call.region, saved).backward(runner, gradients, _fill(call.saved, saved), upstream)
             return None, *(None if (g := gradients.take(t)) is None else g.to(t.dtype) for t in inputs)

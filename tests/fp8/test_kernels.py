@@ -18,7 +18,9 @@ from coda_inductor.reparam.runtime.rows import Rows
 from coda_inductor.reparam.runtime.runner import Runner
 from tests.kernels import cases
 from tests.kernels.test_segments import COUNT, lists
-from tests.kernels.test_skipping import DEVICE, FAMILIES, PATTERNS, ROWS, assert_right, listed, planned
+from tests.kernels.test_skipping import DEVICE, FAMILIES, ON_DEVICE, PATTERNS, ROWS, assert_right, listed, planned
+
+pytestmark = ON_DEVICE
 
 
 def narrow(matrix):

@@ -11,10 +11,12 @@ from coda_inductor.epilogue.language import gemm, store
 from coda_inductor.lowering import plain_ops
 from coda_inductor.lowering.choice import Target, choose
 from tests.kernels import cases
-from tests.kernels.test_skipping import DEVICE, PATTERNS, ROWS, assert_right, listed, planned
+from tests.kernels.test_skipping import DEVICE, ON_DEVICE, PATTERNS, ROWS, assert_right, listed, planned
 
 pytest.importorskip("triton")
 from coda_inductor.lowering.triton import draws
+
+pytestmark = ON_DEVICE
 
 
 def masked(d, depth, transposed=False):

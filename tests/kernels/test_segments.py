@@ -14,8 +14,9 @@ from coda_inductor.lowering import op
 from coda_inductor.lowering.cute import defaults
 from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from tests.kernels import cases
-from tests.kernels.test_skipping import DEVICE, FAMILIES, assert_right, listed, planned
+from tests.kernels.test_skipping import DEVICE, FAMILIES, ON_DEVICE, assert_right, listed, planned
 
+pytestmark = ON_DEVICE
 COUNT = 4
 PATTERNS = {"gaps": "0-0233", "one": "22--", "none": "--", "full": "0123", "last-empty": "0112"}
 """Each block's segment, or a dash for a dead one."""

@@ -15,6 +15,8 @@ from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from tests.kernels import cases
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_DEVICE = pytestmark = [pytest.mark.gpu] * (DEVICE == "cuda")
+"""For tests that run on a GPU if there is one, and else in the interpreter."""
 FAMILIES = [pytest.param("cute", marks=pytest.mark.hopper), "triton"]
 PATTERNS = {"all": "1111", "none": "0000", "one": "0100", "last": "0001", "holes": "1011"}
 ROWS = 3 * BLOCK + 21

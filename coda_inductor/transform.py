@@ -148,7 +148,8 @@ def _rows(
             skipping = gemms
         except Refusal as refusal:
             result.declined += refusal.declining(("rows", source))
-    if kernel := kernel_of(skipping):
+    narrow = (launch for launch in result.launches if launch.program.is_narrow and launch.program.skips)
+    if kernel := kernel_of(skipping or narrow):
         result.fused.append(Fused("rows", source, kernel))
     elif too_small:
         result.declined += Refusal(SMALL_STEP, "the layers' GEMMs are short").declining(("rows", source))

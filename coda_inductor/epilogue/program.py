@@ -65,6 +65,7 @@ LOADS = ("tile", "row", "column")
 FP8 = "float8_e4m3fn"
 ITEMSIZE = {"bool": 1, FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 BLOCK = 128
+_NARROW = 32
 _SHAPES = {"b": "N, {}", "row": "M", "column": "{}", "lookup": "S, {}", "partials": "{}, M"}
 _SHAPES |= dict.fromkeys(("segments", "blocks"), "...")
 
@@ -198,6 +199,12 @@ class Program(NamedTuple):
     def has_epilogue(self) -> bool:
         """Whether it does more than store one product."""
         return [len(part.ops + part.outputs) for part in self.parts] != [2] or len(self.a) != 1
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is an adapter's kind of product, whose time is that of reading A: masked, or of few columns."""
+        plain = self.skips and not (self.has_epilogue or self.segmented or self.is_fp8)
+        return self.mask is not None or bool(plain and self.parts[0].width <= _NARROW)
 
     @property
     def row_operand(self) -> int:

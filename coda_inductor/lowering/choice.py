@@ -73,7 +73,7 @@ def choose(program: Program, rows: int | None, target: Target) -> Plan | None:
     if not target.has_kernels:
         return None
     capability = target.capability or _AMPERE  # Triton's interpreter
-    if target.kernels == "triton" or not program.a or program.mask is not None:
+    if target.kernels == "triton" or not program.a or program.is_narrow:
         return family("triton").plan(program, rows, capability)
     if target.kernels == "cute":
         return family("cute").plan(program, rows, capability)

@@ -35,8 +35,8 @@ class Launch(NamedTuple):
 
     @property
     def has_a_choice(self) -> bool:
-        """Of family. Passes and masked GEMMs are always Triton's, so the report goes by the others."""
-        return bool(self.program.a) and self.program.mask is None
+        """Of family. Passes and narrow GEMMs are always Triton's, so the report goes by the others."""
+        return bool(self.program.a) and not self.program.is_narrow
 
 
 def kernel_of(launches: Iterable[Launch]) -> str | None:

@@ -1,4 +1,4 @@
-"""GEMMs whose A operand has a mask, and the kernel that draws one. Whatever a mask hides is NaN here."""
+"""Narrow GEMMs, those whose A has a mask, and the kernel that draws one. Whatever a mask hides is NaN here."""
 
 import math
 
@@ -62,10 +62,26 @@ def test_a_masked_product_skips_depth(height, width, shares):
         assert_right(program, operands, planned("triton", program, height))
 
 
+def narrow_products(rows=ROWS, depth=264, pattern="1011"):
+    """An adapter's two, which read a gradient and have no mask."""
+    (live, dead), d = listed(pattern, rows), cases.Data(rows, cases.BF16, "contiguous", DEVICE)
+    dz, low = d.a(depth), d.a(16)
+    dz[dead], low[dead] = math.nan, math.inf
+    program, operands = build([store(gemm((dz.t(), low.t())), cases.FP32)], blocks=live, along="depth")
+    return build([store(gemm((dz, d.b(16, depth, transposed=True))), d.dtype)], blocks=live), (program, operands)
+
+
+def test_narrow_products_skip():
+    for pattern in PATTERNS.values() if DEVICE == "cuda" else ["1011"]:
+        for program, operands in narrow_products(pattern=pattern):
+            assert_right(program, operands, planned("triton", program, None))
+
+
 @pytest.mark.parametrize("kernels", ["auto", "cute"])
-def test_hopper_leaves_it_to_triton(kernels):
+def test_hopper_leaves_them_to_triton(kernels):
     pytest.importorskip("cutlass")
-    assert choose(along_rows(141, 16, 64)[0], 8192, Target(kernels, 90)).family == "triton"
+    for program, _ in (along_rows(141, 16, 64), *narrow_products()):
+        assert choose(program, 8192, Target(kernels, 90)).family == "triton"
 
 
 def test_a_mask_that_fits_no_lone_operand_is_an_error():

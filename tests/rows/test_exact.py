@@ -56,6 +56,13 @@ def test_disabling_the_kind_leaves_weight_gradients_to_pytorch():
     assert "aten.mm" in backward_work(torch.compile(model, backend=Rewritten(disable="rows")), inputs)[1]
 
 
+def test_a_backward_whose_only_gemms_are_narrow_is_a_site_too():
+    operands = [torch.randn(shape, dtype=FP64, requires_grad=True) for shape in ((300, 16), (8, 16), (300, 8))]
+    backend = Rewritten()
+    torch.compile(lambda x, weight, h: h + F.linear(x, weight), backend=backend)(*operands).sum().backward()
+    assert len(sites(backend)) == 1
+
+
 def test_inference_has_no_site():
     backend = Rewritten()
     with torch.no_grad():

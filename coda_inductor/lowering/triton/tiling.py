@@ -100,8 +100,8 @@ def choose(program: Program, rows: int | None, capability: int) -> Tiling:
     if not program.a:
         return _pass(program, period)._replace(bands=bands)
     bucket = next((bucket for bucket in _ROW_BUCKETS if rows is not None and rows <= bucket), _ROW_BUCKETS[-1])
-    if program.mask is not None:
-        return _masked(program, period, bucket, capability)._replace(bands=bands)
+    if program.is_narrow:
+        return _narrow(program, period, bucket, capability)._replace(bands=bands)
     if program.skips == "depth":  # Its shares were counted for the largest tile, and its long K repays a descriptor.
         return _gemm(program, period, _ROW_BUCKETS[-1] * program.shares, capability)._replace(persistent=0)
     tiling = _gemm(program, period, bucket, capability)._replace(bands=bands)
@@ -155,12 +155,15 @@ def _streaming(program: Program, tiling: Tiling, period: int, capability: int) -
     )
 
 
-def _masked(program: Program, period: int, bucket: int, capability: int) -> Tiling:
-    """A passes through registers, so a descriptor gains nothing. Its B is narrow, and the time is that of reading A."""
+def _narrow(program: Program, period: int, bucket: int, capability: int) -> Tiling:
+    """The time is that of reading A, so a descriptor gains nothing. With no mask, a step can be twice as deep."""
     along_rows = program.skips == "depth"
     tiling = _gemm(program, period, _ROW_BUCKETS[-1] if along_rows else bucket, capability)
     rows = BLOCK if along_rows else min(tiling.rows, 64)
-    return tiling._replace(rows=rows, depth=min(tiling.depth, 64), warps=max(4, rows // 16), tma=0, persistent=0)
+    depth = min(tiling.depth, 64)
+    fits = tiling.stages * (rows + tiling.lanes) * 2 * depth * _itemsize(program) <= shared_bytes(capability)
+    depth *= 1 + (depth == 64 and program.mask is None and fits)
+    return tiling._replace(rows=rows, depth=depth, warps=max(4, rows // 16), tma=0, persistent=0)
 
 
 def _pass(program: Program, period: int) -> Tiling:

@@ -18,7 +18,7 @@ from coda_inductor import files, fingerprint
 from coda_inductor import torch_private as private
 from coda_inductor.epilogue.program import Program
 from coda_inductor.lowering.cute import library
-from coda_inductor.lowering.cute.tiling import Placement, Tiling, is_ragged
+from coda_inductor.lowering.cute.tiling import Placement, Tiling, half_stages, is_ragged
 from coda_inductor.lowering.plan import Binary
 
 _ARCHITECTURE = "sm_90a"
@@ -36,7 +36,7 @@ def placement_of(program: Program, tiling: Tiling) -> Placement:
     """Leaves out all that the kernel takes at run time, so that GEMMs which differ only in size share a kernel."""
     widths = {i: int(is_ragged(part)) for part in program.parts for i in program.whole_tiles(part)}
     tables = (i for part in program.parts for i in Placement.loads(part) if i not in program.whole_tiles(part))
-    widths |= {i: program.operands[i].width for i in tables}
+    widths |= {i: program.operands[i].width for i in tables} | half_stages(program)
     operands = (operand._replace(width=widths.get(i, 0)) for i, operand in enumerate(program.operands))
     parts = (part._replace(width=int(is_ragged(part))) for part in program.parts)
     return Placement(program._replace(operands=tuple(operands), parts=tuple(parts), shares=1), tiling._replace(group=0))

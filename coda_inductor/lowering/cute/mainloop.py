@@ -11,7 +11,7 @@ from coda_inductor.lowering.cute.context import Context
 from coda_inductor.lowering.cute.copies import Box
 from coda_inductor.lowering.cute.dsl import divide
 from coda_inductor.lowering.cute.schedule import Tile, Walk
-from coda_inductor.lowering.cute.tiling import K_BYTES, MMA_ROWS, WARP_ROWS, Placement
+from coda_inductor.lowering.cute.tiling import K_BYTES, MMA_ROWS, WARP_ROWS, Placement, half_stages
 
 _INSTRUCTIONS = 4
 """For one stage."""
@@ -175,7 +175,7 @@ class Multiplier:
         right = mma.make_fragment_B(mma.get_slice(0).partition_B(right))
         cute.arch.mbarrier_wait(dsl.barrier_at(context.full(stage)), lap & 1)
         warpgroup.fence()
-        for k in range(_INSTRUCTIONS):
+        for k in range(_INSTRUCTIONS // 2 if a in half_stages(context.program) else _INSTRUCTIONS):  # Zeros follow.
             step = self._mma(term, False) if first and k == 0 else mma
             cute.gemm(step, self._accumulator, left[None, None, k], right[None, None, k], self._accumulator)
         warpgroup.commit_group()

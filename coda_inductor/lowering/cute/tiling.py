@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from coda_inductor.epilogue.program import BLOCK, ITEMSIZE, Part, Program
+from coda_inductor.epilogue.program import BLOCK, FP8, ITEMSIZE, Part, Program
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import codes
 from coda_inductor.lowering.plan import Plan
@@ -24,6 +24,13 @@ _MIN_STAGES, _MAX_STAGES = 3, 8
 def is_ragged(part: Part) -> bool:
     """Whether its rows may start anywhere in memory, so that no bulk copy can store them."""
     return part.width % 8 != 0
+
+
+def half_stages(program: Program) -> dict[int, int]:
+    """The A operands beside those in FP8, with the depth of half a stage, if none of them is deeper than that."""
+    beside = [a for a in program.a if program.is_fp8 and program.operands[a].dtype != FP8]
+    depths = {a: K_BYTES // 2 // ITEMSIZE[program.operands[a].dtype] for a in beside}
+    return depths if all(0 < program.operands[a].width <= depths[a] for a in beside) else {}
 
 
 class Tiling(NamedTuple):

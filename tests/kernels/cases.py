@@ -420,13 +420,17 @@ class Shipped(NamedTuple):
             Data(rows or self.rows, BF16, "contiguous", device),
         )
 
+        indices = [part.ops[op.args[0]].attrs[0] for part in program.parts for op in part.ops if op.name == "lookup"]
+
         def operand(i, role, dtype, width, transposed, _):
             if role in ("a", "b"):
                 return d.a(width, transposed) if role == "a" else d.b(program.heights[i], width, transposed)
             if role == "blocks":
                 return timing.operands(program, d.rows, device)[i]
-            if role == "tile":
+            if role in ("tile", "lookup"):
                 return d.matrix(d.rows, width, 128, 2, getattr(torch, dtype))
+            if i in indices:
+                return torch.randperm(d.rows, device=device).float()
             return d.vector(d.rows if role == "row" else width, 0.5, getattr(torch, dtype)).add_(1)
 
         return program, [operand(i, *each) for i, each in enumerate(program.operands)]

@@ -150,6 +150,12 @@ def test_refuses_what_it_cannot_take(dtype, period, code):
     assert refusal.value.code.name == code
 
 
+@pytest.mark.parametrize("case", [x for x in cases.FULL_SIZE if x not in cases.FULL_GEMMS], ids=str)
+def test_a_shipped_pass_agrees_with_the_reference_on_a_few_rows(case):
+    program, operands = case.build("cuda" if torch.cuda.is_available() else "cpu", 5)
+    cases.check(program, operands, kernels.plan(program, None, 90))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", cases.FULL_SIZE, ids=str)
 def test_full_size_agrees_with_the_reference(case):

@@ -81,8 +81,6 @@ def run(
                     dtype = torch.float8_e4m3fn if contender.in_fp8 else workload.compute_dtype(device)
                     found = agreement(outcome, reference[1], dtype)
                     row["agreement"] = asdict(found) | {"reference": reference[0]}
-                    if not found.holds and not _as_near_as_a_peer(label, rows, workload):
-                        row["problems"].append(f"DISAGREES with {reference[0]}: {found}")
                 elif len(rows) > 1:
                     reference = label, outcome.to("cpu")
                 del outcome
@@ -93,6 +91,10 @@ def run(
             print(f"{name}: {label} ran its first step in {row['first_step_s']:.1f} s", *row["problems"], flush=True)
         except Exception as error:
             fail(label, error)
+
+    for label, row in rows.items():  # Only now, because the peer that excuses one may run after it.
+        if "agreement" in row and not (row["agreement"]["holds"] or _as_near_as_a_peer(label, rows, workload)):
+            row["problems"].append(f"DISAGREES with {row['agreement']['reference']}: {row['agreement']}")
 
     notes = ["first steps shared the host with other processes"] if turns.shared else []
     if rounds:

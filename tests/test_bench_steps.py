@@ -57,6 +57,16 @@ def test_a_failing_or_wrong_contender_is_reported_and_the_rest_are_timed(bench, 
     assert results["tiny"]["contenders"]["maskless"]["agreement"]["holds"]
 
 
+def test_a_peer_excuses_a_contender_that_ran_before_it(bench, monkeypatch):
+    for name in ("maskless", "tuned"):
+        monkeypatch.setitem(CONTENDERS, name, Contender(unmasked=True))
+    monkeypatch.setitem(steps._ALL_WORKLOADS, "packed", replace(QUICK_WORKLOADS["tiny"], batch="packed"))
+    monkeypatch.setattr(Contender, "unsuited", lambda *_: None)
+    monkeypatch.setattr(type(QUICK_WORKLOADS["tiny"]), "is_routed", True)
+    status, results = bench("-w", "packed:eager,maskless,tuned")
+    assert (status, results["packed"]["contenders"]["maskless"]["agreement"]["holds"]) == (0, False)
+
+
 @pytest.mark.long
 def test_a_workload_in_its_own_process(bench):
     status, results = bench("-w", "tiny:eager", "--parallel")

@@ -1,7 +1,7 @@
-"""How the ops in ``torch.ops.coda`` are defined, and the one that every folder may need."""
+"""How the ops in ``torch.ops.coda`` are defined, and those that several folders need."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +11,9 @@ from torch.utils.flop_counter import register_flop_formula
 from coda_inductor import torch_private as private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+NESTED_BLOCK = 256
+"""How many scales of a 4-bit weight share one of their own, under double quantisation."""
 
 _library = torch.library.Library("coda", "FRAGMENT")
 _defined: list[tuple[Any, Callable[..., Any]]] = []
@@ -65,3 +68,20 @@ def copy(value: Tensor) -> Tensor:
 
 
 torch.library.register_autograd("coda::copy", lambda _, gradient: gradient, lib=_library)
+
+
+@define(
+    "(Tensor packed, int[] shape, Tensor scales, int block, str kind, Tensor[] nested, ScalarType dtype) -> Tensor",
+    lambda packed, shape, scales, block, kind, nested, dtype: packed.new_empty(shape, dtype=dtype),
+)
+def dequantise(
+    packed: Tensor, shape: Sequence[int], scales: Tensor, block: int, kind: str, nested: Sequence[Tensor], dtype: Any
+) -> Tensor:
+    """bitsandbytes' unpacking. Under double quantisation, `nested` are the quantised scales, their code and offset."""
+    ops = torch.ops.bitsandbytes
+    if nested:
+        scales = ops.dequantize_blockwise.default(nested[0], scales, nested[1], NESTED_BLOCK, torch.float32) + nested[2]
+    return ops.dequantize_4bit.default(packed, scales, block, kind, shape, dtype).view(shape)
+
+
+DEQUANTISE = torch.ops.coda.dequantise.default

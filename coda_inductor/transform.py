@@ -20,6 +20,7 @@ from coda_inductor.graph.normal import normalise
 from coda_inductor.graph.replay import Replays
 from coda_inductor.lowering.choice import Target
 from coda_inductor.lowering.run import Launch, kernel_of
+from coda_inductor.operators import DEQUANTISE
 from coda_inductor.options import Options
 from coda_inductor.padding import rewrite as padding
 from coda_inductor.patterns.find import find
@@ -94,7 +95,7 @@ def transform(
     replays = Replays()
     memories = {} if unfused else _memories([body for _, body, _ in bodies], replays)
     result = Transformed(Watch(module.graph))
-    result.unpacks = any(body.graph.find_nodes(op="call_function", target=four_bit.DEQUANTISE) for _, body, _ in bodies)
+    result.unpacks = any(body.graph.find_nodes(op="call_function", target=DEQUANTISE) for _, body, _ in bodies)
     operations = [policies.remember(body, replays) for _, body, _ in bodies]
     for path, body, callers in bodies if memories else ():
         found = find(body.graph, memories[body], options.disable)

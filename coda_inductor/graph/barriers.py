@@ -11,12 +11,12 @@ from torch.fx import Node
 
 from coda_inductor.findings import Refusal
 from coda_inductor.graph import codes
-from coda_inductor.graph.four_bit import DEQUANTISE
 from coda_inductor.graph.memory import is_hook
 from coda_inductor.graph.nodes import describe, example, is_pure, source
 from coda_inductor.graph.spelling import OPAQUE, spell
 from coda_inductor.graph.survey import Survey
 from coda_inductor.graph.values import covers, dtype, is_tensor
+from coda_inductor.operators import DEQUANTISE
 from coda_inductor.torch_private import is_plain_example, memories
 
 

@@ -1,7 +1,6 @@
 """bitsandbytes' 4-bit layers, respelled as plain ones whose weight is unpacked just before each use and never saved."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from coda_inductor import torch_private as private
 from coda_inductor.graph.effects import Mode, modes
 from coda_inductor.graph.nodes import bodies_of, describe, example, nodes_in, run
-from coda_inductor.operators import define
+from coda_inductor.operators import DEQUANTISE
 
 _PRODUCT = (
     "A",
@@ -38,28 +37,8 @@ _BACKWARD = {
     "dequantize_blockwise.default",
     "dequantize_4bit.default",
 }
-_NESTED_BLOCK = 256
 _FEW_ROWS = 256
 """With no more, as in decoding, bitsandbytes' kernel that reads the packed weight beats unpacking it."""
-
-
-@define(
-    "(Tensor packed, int[] shape, Tensor scales, int block, str kind, Tensor[] nested, ScalarType dtype) -> Tensor",
-    lambda packed, shape, scales, block, kind, nested, dtype: packed.new_empty(shape, dtype=dtype),
-)
-def dequantise(
-    packed: Tensor, shape: Sequence[int], scales: Tensor, block: int, kind: str, nested: Sequence[Tensor], dtype: Any
-) -> Tensor:
-    """Under double quantisation, `nested` are the blocks' quantised scales, their code and their offset."""
-    ops = torch.ops.bitsandbytes
-    if nested:
-        scales = (
-            ops.dequantize_blockwise.default(nested[0], scales, nested[1], _NESTED_BLOCK, torch.float32) + nested[2]
-        )
-    return ops.dequantize_4bit.default(packed, scales, block, kind, shape, dtype).view(shape)
-
-
-DEQUANTISE = torch.ops.coda.dequantise.default
 
 
 def respell(graph: Graph) -> bool:

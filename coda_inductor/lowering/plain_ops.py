@@ -11,7 +11,7 @@ from torch import Tensor
 
 from coda_inductor.epilogue import blocks
 from coda_inductor.lowering.plan import DRAW_LEVELS
-from coda_inductor.operators import define
+from coda_inductor.operators import define, dequantise
 
 
 @define(
@@ -42,6 +42,35 @@ def draws(seed: Tensor, rows: int, width: int, p: float) -> Tensor:
         return _triton("draws").drawn(seed, rows * width, p).view(rows, width)
     levels = np.random.default_rng(int(seed)).integers(DRAW_LEVELS, size=(rows, width), dtype=np.int32)
     return torch.from_numpy(levels >= round(p * DRAW_LEVELS)).to(seed.device)
+
+
+@define(
+    "(Tensor packed, int[] shape, Tensor scales, int block, str kind, Tensor[] nested, ScalarType dtype) -> Tensor",
+    lambda packed, shape, scales, block, kind, nested, dtype: packed.new_empty(shape, dtype=dtype),
+)
+def unpack(
+    packed: Tensor, shape: Sequence[int], scales: Tensor, block: int, kind: str, nested: Sequence[Tensor], dtype: Any
+) -> Tensor:
+    """``coda::dequantise`` in one launch."""
+    if packed.data_ptr() % torch.int32.itemsize:
+        return dequantise(packed, shape, scales, block, kind, nested, dtype)
+    _triton("unpack").unpack(packed, scales, block, kind, nested, out := packed.new_empty(shape, dtype=dtype))
+    return out
+
+
+def _cast(x: Tensor, columns: Tensor | None, is_weight: bool) -> tuple[Tensor, Tensor, Tensor]:
+    apart = x.new_empty(x.shape[0], 0 if columns is None else columns.shape[0], dtype=torch.bfloat16)
+    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(x.shape[0], dtype=torch.float32), apart
+
+
+@define("(Tensor x, Tensor? columns, bool is_weight) -> (Tensor, Tensor, Tensor)", _cast)
+def cast_rows(x: Tensor, columns: Tensor | None, is_weight: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` over its rows' scales in e4m3, those scales, and the same of its `columns` in bf16.
+
+    Each row is contiguous. A weight's scales are powers of two, and an input's `columns` are zero in e4m3.
+    """
+    _triton("casts").cast(x, columns, is_weight, results := _cast(x, columns, is_weight))
+    return results
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from coda_inductor.epilogue import reference
 from coda_inductor.epilogue.build import build
 from coda_inductor.epilogue.language import column_peak, gemm, row_peak, store, tile
 from coda_inductor.epilogue.program import BLOCK
+from coda_inductor.lowering import plain_ops
 from coda_inductor.lowering.choice import Target
 from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from coda_inductor.lowering.op import Kernel, finish
@@ -150,7 +151,7 @@ def test_outliers_are_a_term_in_bf16_beside_an_adapters(width, count, kernels):
     x[:, [5, width - 1]] -= 100
     x[3, 9], x[4, 5], x[5] = math.nan, math.inf, 0
     x, weight, low, up = (y.bfloat16() for y in (x, weight, low, up))
-    columns = fp8.outliers_of(x).columns.tolist()
+    columns = fp8.outliers_of(x).tolist()
     assert (len(set(columns)), width - 1 in columns) == (count, True)
     expected = x.double() @ weight.double().T + low.double() @ up.double().T
     for stored in (weight, weight.T.contiguous().T):
@@ -170,3 +171,24 @@ def test_a_weights_rounding_does_not_follow_its_rows_peak(transposed):
     after = fp8.of_weights(Runner(Target("reference", None)), [weight])
     torch.testing.assert_close(after.scale, torch.tensor([2**-7, torch.nan, 1, *[2**-7] * 29]), equal_nan=True)
     assert torch.equal(*(cast.matrices[0][3:, 1:].float() for cast in (before, after)))
+
+
+@pytest.mark.parametrize("is_weight", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "width", "start"),
+    [(torch.bfloat16, 48, 0), (torch.float16, 272, 16), (torch.bfloat16, 14336, 0), (torch.float32, 512, 1)],
+)
+def test_one_kernel_casts_whole_rows_to_the_references_bits(dtype, width, start, is_weight):
+    sizes = torch.tensor([0, 1e-4, 1, 1, 1, 9e3, 1e-36, 1e30][: 6 if dtype == torch.float16 else 8])
+    wide = (torch.randn(len(sizes), start + width) * sizes[:, None]).to(dtype)
+    wide[:, :start], wide[2, -1], wide[3, -7] = math.nan, math.nan, -math.inf
+    x, plain = wide[:, start:], Runner(Target("reference", None))
+    columns = fp8.outliers_of(x[4:])
+    expected = fp8.of_weights(plain, [x], columns) if is_weight else fp8.of_input(plain, x, columns)
+    moved = wide.to(DEVICE)[:, start:], None if columns is None else columns.to(DEVICE)
+    matrix, scale, apart = plain_ops.cast_rows(*moved, is_weight)
+    assert scale.isnan().nonzero().tolist() == [[2], [3]]
+    finite = ~expected.scale.isnan()
+    torch.testing.assert_close(scale.cpu(), expected.scale, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(matrix.float().cpu()[finite], expected.matrices[0].float()[finite])
+    assert apart.numel() == 0 if columns is None else torch.equal(apart.cpu()[finite], expected.apart[finite])

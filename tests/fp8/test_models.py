@@ -83,8 +83,10 @@ def test_triton_has_the_references_roundings_and_its_epilogues_find_the_peaks():
     calls = (graph.find_nodes(op="call_function", target=torch.ops.coda.launch.default) for graph in graphs)
     programs = [[Program.loads(node.args[1]) for node in own] for own in calls]
     peaks = [[x.skips for x in own if all(output.is_peak for output in x.outputs)] for own in programs]
-    # No launch makes the first norm's rows, attention's result, the head's summed gradient or the seven weights.
-    assert (peaks[0], peaks[1].count("rows"), peaks[1].count(None)) == ([None] * 2, 2, 7)
+    # No launch makes attention's result, the head's summed gradient or the seven weights.
+    assert (peaks[0], peaks[1].count("rows"), peaks[1].count(None)) == ([], 2, 7)
+    casts = graphs[0].find_nodes(op="call_function", target=torch.ops.coda.cast_rows.default)
+    assert sorted(node.args[2] for node in casts) == [False] * 4 + [True] * 7
 
 
 def test_a_prefill_keeps_its_head():
@@ -196,8 +198,9 @@ def joined(x, weight, residual):
     return residual + F.linear(x, weight)
 
 
-def test_outlying_channels_keep_their_precision_at_every_length(tmp_path):
-    options = {"coda.precision": "fp8", "coda.dump": tmp_path}
+@pytest.mark.parametrize("kernels", ["reference", pytest.param("triton", marks=cpu_only)])
+def test_outlying_channels_keep_their_precision_at_every_length(kernels, tmp_path):
+    options = {"coda.precision": "fp8", "coda.kernels": kernels, "coda.dump": tmp_path}
     compiled = torch.compile(joined, backend="coda", dynamic=True, fullgraph=True, options=options)
     for rows in (5, 200):
         operands = with_outliers(rows)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 
 from coda_inductor.lowering.choice import family
+from coda_inductor.lowering.plan import Binary
 
 
 class Compiled(NamedTuple):
@@ -22,7 +23,18 @@ def compile_case(program, family_name, capability, rows=None, options=()):
     kernels = family(family_name)
     plan = kernels.plan(program, rows, capability)
     plan = plan._replace(options=tuple((dict(plan.options) | dict(options)).items()))
-    binary = kernels.binary(program, plan, capability)
+    return _read(kernels.binary(program, plan, capability))
+
+
+def compile_plain(capability, *job):
+    """A kernel that is no program, as a worker builds it."""
+    from coda_inductor.lowering.triton import ahead
+
+    compiled = ahead._compiled(capability, job[0], job[1:])[0]
+    return _read(Binary(compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata.shared))
+
+
+def _read(binary):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.cubin)
         file.flush()

@@ -55,7 +55,7 @@ def compile_program():
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("TRITON_INTERPRET", raising=False)
             pool.submit(int).result()
-        yield lambda *args: pool.submit(binaries.compile_case, *args).result()
+        yield lambda *args, how=binaries.compile_case: pool.submit(how, *args).result()
 
 
 @pytest.fixture
@@ -151,8 +151,25 @@ def test_the_gemms_of_an_mlp_in_fp8_fit(compile_program, target):
 
 
 @pytest.mark.parametrize("capability", sweep([80, 86, 90, 100, 120], quick=[90]))
-def test_masked_gemms_fit_and_load_vectors(compile_program, capability):
-    for program, _ in (test_masks.along_rows(8, 16, 2048), test_masks.along_depth("1111", 16, 16, 8)):
+@pytest.mark.parametrize(
+    "job",
+    [
+        ("cast", torch.bfloat16, 14336, 32, False),
+        ("cast", torch.float16, 2**15, 0, True),
+        ("unpack", torch.bfloat16, 64, True),
+    ],
+    ids=["input", "weight", "unpack"],
+)
+def test_a_plain_kernel_stores_vectors_and_does_not_spill(compile_program, job, capability):
+    sass = compile_program(max(capability, 89 * (job[0] == "cast")), *job, how=binaries.compile_plain).sass
+    assert re.search(r"STG\.E\.(64|128)", sass)
+    assert binaries.spills(sass.splitlines()) == []
+
+
+@pytest.mark.parametrize("capability", sweep([80, 86, 90, 100, 120], quick=[90]))
+def test_narrow_gemms_fit_and_load_vectors(compile_program, capability):
+    masked = test_masks.along_rows(8, 16, 2048), test_masks.along_depth("1111", 16, 16, 8)
+    for program, _ in (*masked, *test_masks.narrow_products(depth=2048)):
         compiled = compile_program(program, "triton", capability)
         assert_fits_and_does_not_spill(compiled, capability)
         assert_loads_vectors(compiled)

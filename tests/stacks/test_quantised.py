@@ -26,7 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bench import tiny_models
 from bench.four_bit import quantise
-from coda_inductor.graph.four_bit import DEQUANTISE
+from coda_inductor.operators import DEQUANTISE
 
 bitsandbytes, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
 
@@ -77,6 +77,17 @@ def test_qlora_with_dropout_gives_eagers_result_through_inductor(tmp_path):
     inputs = batch(model)
     assert_same(seeded(model, inputs, torch.compile(model, **settings)), seeded(model, inputs), 2e-5)
     assert fused_in(tmp_path) == [llama_counts(1)]
+
+
+def test_beside_our_kernels_one_of_them_unpacks_each_weight(tmp_path, monkeypatch):
+    unpack, weights = pytest.importorskip("coda_inductor.lowering.triton.unpack"), []
+    monkeypatch.setattr(unpack, "unpack", lambda *given, real=unpack.unpack: weights.append(real(*given)))
+    device, settings = "cuda" if torch.cuda.is_available() else "cpu", dumping(tmp_path)
+    settings["options"]["coda.kernels"] = "triton"
+    model = in_4_bits(tiny_llama(**SIZES).to(device)).model.layers[0].mlp
+    x = torch.randn(2, 9, 64, device=device, requires_grad=True)
+    assert_same(step(model, x, call=torch.compile(model, **settings)), step(model, x), 2e-5)
+    assert (fused_in(tmp_path), len(weights)) == ([{"gated": 1}], 6)
 
 
 @pytest.mark.parametrize("setup", ["several", "bias", "checkpointed"])

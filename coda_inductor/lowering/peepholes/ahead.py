@@ -31,7 +31,7 @@ def start_all(graph: Graph) -> None:
 
 
 def _plain_jobs(graph: Graph) -> Iterator[tuple[Node, tuple[Any, ...]]]:
-    """The searches, sums and draws, each with what tells its kernels apart. Operands are taken as aligned."""
+    """The plain kernels' ops, each with what tells its kernels apart. Operands are taken as aligned."""
     for search in graph.find_nodes(op="call_function", target=_coda.nonzero_blocks.default):
         tensors, by_kernel, known = search.args
         if by_kernel:
@@ -41,3 +41,8 @@ def _plain_jobs(graph: Graph) -> Iterator[tuple[Node, tuple[Any, ...]]]:
         yield node, ("sums", value(node)[0].dtype)
     for node in graph.find_nodes(op="call_function", target=_coda.draws.default):
         yield node, ("draws",)
+    for node in graph.find_nodes(op="call_function", target=_coda.unpack.default):
+        yield node, ("unpack", value(node).dtype, node.args[3], bool(node.args[5]))
+    for node in graph.find_nodes(op="call_function", target=_coda.cast_rows.default):
+        x, apart = value(node.all_input_nodes[0]), value(node)[2]
+        yield node, ("cast", x.dtype, int(x.shape[1]), int(apart.shape[1]), node.args[2])

@@ -4,9 +4,20 @@ import logging
 
 from torch.fx import Graph
 
-from coda_inductor.lowering.peepholes import ahead, launches, lists, partials, reductions, scatters, slots, sums
+from coda_inductor.lowering.peepholes import (
+    ahead,
+    launches,
+    lists,
+    partials,
+    reductions,
+    scatters,
+    slots,
+    sums,
+    unpacks,
+)
 
 PEEPHOLES = {
+    "4-bit weights unpacked by one kernel": unpacks.replace_all,
     "table gradients summed in a small buffer": scatters.compact,
     "searches that start from a list": lists.reuse_all,
     "reductions made by an earlier launch": reductions.absorb_all,

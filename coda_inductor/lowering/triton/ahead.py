@@ -1,11 +1,20 @@
 """What a worker does so that a kernel's first launch finds it in Triton's cache."""
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
 from triton.backends.nvidia import driver
 
-from coda_inductor.lowering.triton import blocks, draws, family, sums
+from coda_inductor.lowering.triton import blocks, casts, draws, family, sums, unpack
+from coda_inductor.lowering.triton.plain import Plain
+
+_PLAIN: dict[str, Callable[..., Plain]] = {
+    "sums": sums.kernel,
+    "draws": lambda: draws.KERNEL,
+    "unpack": unpack.kernel,
+    "cast": lambda *variant: casts.kernel(casts.Variant(*variant)),
+}
 
 
 def build(directory: str, capability: int, kind: str, *arguments: Any) -> None:
@@ -22,4 +31,4 @@ def _compiled(capability: int, kind: str, arguments: Any) -> list[Any]:
         return [family.compiled(program, plan, capability)]
     if kind == "blocks":
         return [kernel.build(capability) for kernel in blocks.kernels(*arguments)]
-    return [(sums.kernel(*arguments) if kind == "sums" else draws.KERNEL).build(capability)]
+    return [_PLAIN[kind](*arguments).build(capability)]

@@ -76,6 +76,15 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 
 
 @_function
+def scale_of(peak: tl.tensor, steady: tl.constexpr) -> tl.tensor:
+    """Takes a `magnitude` to e4m3's largest number, or if `steady` is the next power of two. NaN for no finite one."""
+    scale = tl.maximum(tl.div_rn(peak.to(tl.float32, bitcast=True), 448.0), 2.0**-126)
+    if steady:
+        scale = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF & ~0x7FFFFF).to(tl.float32, bitcast=True)
+    return tl.where(peak < 0x7F800000, tl.where(peak == 0, 1.0, scale), float("nan"))
+
+
+@_function
 def tanh(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         exact = 1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)

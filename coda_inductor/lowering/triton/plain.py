@@ -20,6 +20,9 @@ class Plain(NamedTuple):
     """Of its parameters."""
     aligned: tuple[int, ...] = ()
     """The positions of those that are multiples of 16."""
+    warps: int = 4
+    contracts: bool = True
+    """Whether a product and a sum may be rounded as one."""
 
     @staticmethod
     def of(name: str, types: dict[str, str], lines: list[str], aligned: tuple[int, ...] = ()) -> "Plain":
@@ -28,7 +31,8 @@ class Plain(NamedTuple):
     def build(self, capability: int) -> Any:
         hints = {(i,): [["tt.divisibility", VECTOR_BYTES]] for i in self.aligned}
         typed = ASTSource(compiler.load(self.source), self.types, attrs=hints)
-        return triton.compile(typed, target=GPUTarget("cuda", capability, 32), options={"num_warps": 4})
+        options = {"num_warps": self.warps, "enable_fp_fusion": self.contracts}
+        return triton.compile(typed, target=GPUTarget("cuda", capability, 32), options=options)
 
     def launcher(self, index: int) -> Callable[..., None]:
         """For the device of that `index`. It takes the number of blocks, and then the parameters."""

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -34,7 +33,7 @@ class Rows:
     @staticmethod
     def of_input(runner: Runner, x: Tensor) -> Rows:
         """For the forward of layers that have one weight for all rows."""
-        return _InFp8(runner, [x], [False], fp8.outliers_of(x)) if runner.target.fp8 else Rows.of(runner, x)
+        return _InputInFp8(runner, x) if runner.target.fp8 else Rows.of(runner, x)
 
     def times(self, weights: Sequence[Tensor], *beside: Term) -> Expr:
         """``sum(x @ weight.T)``. The terms `beside` those are never cast to FP8."""
@@ -58,26 +57,23 @@ class Rows:
 
 
 class _InFp8(Rows):
-    def __init__(
-        self, runner: Runner, matrices: Sequence[Tensor], summed: Sequence[bool], apart: fp8.Outliers | None = None
-    ) -> None:
+    def __init__(self, runner: Runner, matrices: Sequence[Tensor], summed: Sequence[bool]) -> None:
         super().__init__(runner, matrices, summed)
-        self._apart, self._outliers = apart, apart and matrices[0][:, apart.columns]
+        self._outliers: Tensor | None = None
         self._sides: dict[int, Any] = {}
         self._divided: dict[int, Tensor] = {}
         """By the identity of a term's A, which all accumulators of a launch must share."""
 
     @functools.cached_property
     def _casts(self) -> Any:
-        return fp8.of_rows(self._runner, self._matrices, True, self._summed, self._apart)
+        return fp8.of_rows(self._runner, self._matrices, True, self._summed)
 
     def times(self, weights: Sequence[Tensor], *beside: Term) -> Expr:
-        a, b = self._casts[0], fp8.of_weights(self._runner, weights)
+        a, b = self._casts[0], fp8.of_weights(self._runner, weights, self._outliers)
         terms = list(zip(a.matrices, b.matrices, strict=True))
-        if self._apart is not None and self._outliers is not None:
-            beside = ((self._outliers, weights[0][:, self._apart.columns]), *beside)
-        for low, weight in beside:  # The epilogue scales the whole accumulator.
-            terms.append((self._divided.setdefault(id(low), _divided(low, a.scale)), _divided(weight, b.scale)))
+        terms += [] if b.apart is None else [(a.apart, b.apart)]
+        for low, weight in beside:
+            terms.append((self._divided.setdefault(id(low), fp8.divided(low, a.scale)), fp8.divided(weight, b.scale)))
         return gemm(*terms) * row(a.scale) * column(b.scale)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -95,13 +91,18 @@ class _InFp8(Rows):
         return self._sides[index]
 
 
+class _InputInFp8(_InFp8):
+    def __init__(self, runner: Runner, x: Tensor) -> None:
+        super().__init__(runner, [x], [False])
+        self._outliers = fp8.outliers_of(x)
+
+    @functools.cached_property
+    def _casts(self) -> Any:
+        return fp8.of_input(self._runner, self._matrices[0], self._outliers), [None]
+
+
 def _aligned(x: Tensor) -> Tensor:
     """With rows that start at multiples of 16 bytes. Each kernel that reads it would else make such a copy."""
     width = int(x.shape[1])
     spare = -width % (16 // x.itemsize)
     return private.stride_order()(F.pad(x, (0, spare)), [width + spare, 1])[:, :width] if spare else x
-
-
-def _divided(matrix: Tensor, scale: Tensor) -> Tensor:
-    """In bf16, since fp16 lacks the range."""
-    return (matrix / scale[:, None]).to(torch.bfloat16).contiguous()

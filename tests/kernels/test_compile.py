@@ -11,6 +11,8 @@ from support import sweep, traced_only
 
 from bench import grouped
 from coda_inductor import torch_private as private
+from coda_inductor.epilogue.build import build
+from coda_inductor.epilogue.language import gemm, store
 from coda_inductor.lowering.choice import Target
 from tests.kernels import cases, test_masks
 
@@ -148,6 +150,15 @@ def test_the_gemms_of_an_mlp_in_fp8_fit(compile_program, target):
         compiled = compile_program(program, family, int(capability))
         assert_fits_and_does_not_spill(compiled, int(capability))
         assert_loads_vectors(compiled)
+
+
+@pytest.mark.parametrize(("depth", "share"), [(32, 0.5), pytest.param(48, 1, marks=pytest.mark.long)])
+def test_a_shallow_term_beside_fp8_multiplies_half_a_stage(compile_program, depth, share):
+    d = cases.Data(256, cases.BF16, "contiguous", "meta")
+    narrow = d.a(2048).to(torch.float8_e4m3fn), d.b(256, 2048).to(torch.float8_e4m3fn)
+    program, _ = build([store(gemm(narrow, (d.a(depth), d.b(256, depth))), d.dtype)])
+    in_fp8, beside = binaries.mainloops(compile_program(program, "cute", 90).sass)
+    assert sum("HGMMA" in line for line in beside) == share * sum("QGMMA" in line for line in in_fp8) > 0
 
 
 @pytest.mark.parametrize("capability", sweep([80, 86, 90, 100, 120], quick=[90]))

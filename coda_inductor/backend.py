@@ -79,6 +79,7 @@ class Backend:
         if dumping:  # only now, because Inductor may make Dynamo start this graph again
             destination, before = dumping
             destination.add(before, after, transformed)
+        private.guard_parameters()
         return private.serialisable(compiled) if saved_alone else transformed.wrap(compiled)
 
     def reset(self) -> None:

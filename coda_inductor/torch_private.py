@@ -395,6 +395,26 @@ def trace_default_device() -> None:
     get_overridable_functions().update(_device_constructors())
 
 
+def guard_parameters() -> None:
+    """Makes the guards that Dynamo builds next, which are those of the graph being compiled, look at each parameter.
+
+    Before torch 2.13 they take one for unchanged while its module holds the same object, even once unfrozen or cast.
+    """
+    from torch._dynamo import config, convert_frame
+
+    if torch.__version__ >= "2.13":
+        return
+    module: Any = convert_frame
+    build = module.CheckFunctionManager
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        module.CheckFunctionManager = build
+        with config.patch(skip_tensor_guards_with_matching_dict_tags=False):
+            return build(*args, **kwargs)
+
+    module.CheckFunctionManager = once
+
+
 def calls_nested_regions(module: torch.fx.GraphModule) -> bool:
     graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
     return any(graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph) for graph in graphs)

@@ -53,13 +53,13 @@ def tiny_llama(dtype=torch.float32, **config):
     return unsettle(AutoModelForCausalLM.from_config(LlamaConfig(**_TINY | config))).to(dtype)
 
 
-def pretrained(name, dtype, **config):
+def pretrained(name, dtype, head="CausalLM", **config):
     """A model from the Hub and its tokenizer, which pads on the left. Skips the test if they cannot be had."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    import transformers
 
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **config)
-        return model, AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name, dtype=dtype, **config)
+        return model, transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     except OSError as failure:
         pytest.skip(f"{name} cannot be loaded: {failure}")
 

@@ -33,6 +33,7 @@ def recall(find: Callable[[], _Found], recipe: str, sizes: Sequence[int], source
     if masks is None or not recipe:
         return find()
     key = (recipe, *sizes, *((id(x), None if x.is_inference() else private.write_count(x)) for x in sources))
-    if key not in masks or not all(source() is not None for source in masks[key][0]):
-        masks[key] = [weakref.ref(x) for x in sources], find()
-    return masks[key][1]
+    known = masks.get(key)  # once, since another thread's forward may clear them
+    if known is None or not all(source() is not None for source in known[0]):
+        known = masks[key] = [weakref.ref(x) for x in sources], find()
+    return known[1]

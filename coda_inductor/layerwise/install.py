@@ -98,18 +98,21 @@ class _Layers:
     def __init__(self, compiled: Callable[..., Any], *, marks: bool) -> None:
         self._compiled, self._marks = compiled, marks
         self._masks = shared.Masks()
-        self._fresh: Callable[[], Any] = lambda: None
-        """The cache that was empty when the first layer began."""
+        self._fresh: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """By `id`, the caches that were empty when the first layer last met them. Each thread may have its own."""
 
     def run(self, first: bool, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = cache.among((*args, *kwargs.values()))
         if first and not private.is_in_backward():
             self._masks.clear()
-            self._fresh = weakref.ref(given) if given is not None and cache.grows_from_nothing(given) else lambda: None
-        if given is not None and given is not self._fresh() and not torch.is_grad_enabled():
+            self._fresh.pop(id(given), None)
+            if cache.grows_from_nothing(given):
+                self._fresh[id(given)] = given
+        fresh = id(given) in self._fresh
+        if given is not None and not fresh and not torch.is_grad_enabled():
             return _plain(layer, args, kwargs)  # Decoding waits for the host, so a graph for each layer gains little.
         call = arguments.with_tracked_input(layer, (args, kwargs))
-        stand_in = cache.Deferring(given) if given is not None and given is self._fresh() else None
+        stand_in = cache.Deferring(given) if fresh else None
         call = call if stand_in is None else arguments.replaced(call, given, stand_in)
         if self._marks:
             arguments.mark_tokens(call)

@@ -13,6 +13,7 @@ from torch import nn
 
 import coda_inductor
 from bench import tiny_models
+from coda_inductor import torch_private
 from coda_inductor.attention import ops
 from coda_inductor.layerwise.structure import parts
 
@@ -132,6 +133,26 @@ def test_generate(quickly, cache):
     )
     torch.testing.assert_close(found, expected)
     assert cache == "static" or quickly.fused == [LAYER]
+
+
+def test_two_prefills_that_overlap_as_threads_do_both_run_compiled(really, monkeypatch):
+    ran, batches = [], [chat(lengths, left=True) for lengths in ((7, 3), (2, 7))]
+    monkeypatch.setattr(
+        torch_private, "compile_with_inductor", lambda graph, *_: lambda *x: ran.append(graph) or graph.forward(*x)
+    )
+    model, eager = pair(really, tiny_llama(use_cache=True).eval())
+    found = []
+
+    def between_two_layers(*_):
+        hook.remove()
+        found.append(model(**batches[0]))
+
+    hook = model.model.layers[1].register_forward_pre_hook(between_two_layers)
+    with torch.no_grad():
+        found.append(model(**batches[1]))
+        for ours, expected in zip(found, (eager(**inputs) for inputs in batches), strict=True):
+            torch.testing.assert_close(*([x.keys for x in cache_of(each).layers] for each in (ours, expected)))
+    assert (really.fused.count(LAYER), ran.count(ran[0])) == (1, 4)
 
 
 def test_a_compilation_around_it_sees_the_plain_model(coda):

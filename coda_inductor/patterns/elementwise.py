@@ -15,10 +15,12 @@ from torch.fx import Node
 from coda_inductor.epilogue.language import Expr, Value, argument, call, formula, lift
 from coda_inductor.epilogue.program import UNARY, Formula
 from coda_inductor.graph.survey import Survey
-from coda_inductor.graph.values import dtype, is_number, is_tensor, number, same_shape, shape
+from coda_inductor.graph.values import dtype, hint, is_number, is_tensor, number, same_shape, shape
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _EXPONENTS = (-2, -1, -0.5, 0.5, 1, 2, 3, 4)
+_COEFFICIENTS = {"softplus": "beta", "leaky_relu": "negative_slope", "elu": "alpha"}
+"""Each multiplies a branch. Were it infinite, the zero gradient of a branch that is not taken would turn into NaN."""
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
@@ -144,6 +146,8 @@ def is_elementwise(survey: Survey, node: Node, known: Mapping[Node, Any], broadc
                 return False
         elif not (value is None or isinstance(value, str) or is_number(value)):
             return False
+    if spelled.name in _COEFFICIENTS and not math.isfinite(hint(spelled[_COEFFICIENTS[spelled.name]])):
+        return False
     if spelled.name == "softplus":
         return number(spelled["beta"]) != 0
     return spelled.name != "pow" or (is_tensor(spelled.input) and number(spelled["exponent"]) in _EXPONENTS)

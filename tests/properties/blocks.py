@@ -149,13 +149,13 @@ class _Writer(ast.NodeTransformer):
             y = self.let(f"{y} + F.linear(F.linear({kept}, {down}), {up}, {bias}) * {self.number(0.5)}")
         return y
 
-    def layers(self, h, count, width, head=False):
+    def layers(self, h, count, width, head=False, alone=False):
         """Separate layers or the pieces of one, behind a norm. A head's adapter would leave that to Inductor."""
         form, adapted = self.pick(["separate", "separate", "chunk", "slices"]), self.pick([False, False, True])
         x = h if head and adapted else self.normed(h)
         for step in self.pick([[], [], [], MODULATIONS[:2], MODULATIONS[1:]]) if x != h and not head else ():
             x = self.let(step.format(x, self.tensor("weight", *self.pick([("rows", 1, 8), (1, 1, 8)]))))
-        if x != h and self.pick([False, False, False, True]):  # The norm has another reader.
+        if x != h and not alone and self.pick([False, False, False, True]):  # The norm has another reader.
             self.block.results.append(self.let(self.pick([x, f"{x}.cumsum(-1)"])))
         if count == 1 or form == "separate":
             return [self.linear(x, width, adapter=adapted and self.pick([True, False])) for _ in range(count)]
@@ -274,11 +274,14 @@ class _Writer(ast.NodeTransformer):
         return self.let(f"{weights} @ {v}")
 
     def head(self, h):
-        (z,) = self.layers(h, 1, 8, head=True)
+        """A temperature that is made behind the head puts the call there, too late for another reader of its norm."""
+        temperature = self.tensor("weight", *self.pick([(), ("rows", 1, 1), ("rows", "length", 1)]))
+        late = f" / {temperature}.exp()"
+        divided = self.pick(["", "", " / 0.8", late, f" / {self.let(f'{temperature}.exp()')}"])
+        (z,) = self.layers(h, 1, 8, head=True, alone=divided == late)
         logits = self.let(self.pick(["{0}", "{0} * {1}", "torch.tanh({0} / 2.0) * 2.0"]).format(z, self.number(0.7)))
         self.block.results += self.pick([[logits], []])
-        temperature = self.tensor("weight", *self.pick([(), ("rows", 1, 1), ("rows", "length", 1)]))
-        scores = self.let(self.pick([logits, logits, f"{logits} / 0.8", f"{logits} / {temperature}.exp()"]))
+        scores = self.let(logits + divided)
         self.block.kinds["loss"] += 1
         options = self.tensor("labels", "rows", "length"), self.pick(["mean", "sum", "none"]), self.number(0.1)
         return self.let(self.pick(LOSSES).format(scores, *options))

@@ -98,6 +98,13 @@ def learned_slope(t):
 
 
 @case()
+def with_infinite_coefficients(t):
+    positive = [F.linear(t.y, weight) + 100 for weight in (t.w, t.u)]
+    sharp = F.softplus(F.linear(t.x, t.w), torch.inf)
+    return sharp, F.leaky_relu(positive[0], torch.inf), F.elu(positive[1], torch.inf)
+
+
+@case()
 def only_scaled(t):
     return F.linear(t.x, t.w) * 0.5 + 1
 

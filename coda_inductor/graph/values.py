@@ -36,6 +36,8 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 def guard_same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
     """Whether two shapes are equal in this call. If so, Dynamo compiles again for a call in which they are not."""
+    if len(a) != len(b):
+        return False
     pairs = [(x, y) for x, y in zip(a, b, strict=True) if not equal(x, y)]
     if not all(number_hint(x) is not None and number_hint(x) == number_hint(y) for x, y in pairs):
         return False

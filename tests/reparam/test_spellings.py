@@ -54,3 +54,20 @@ def test_a_piece_of_a_symbolic_width_is_viewed_as_heads():
     found = torch.compile(rotated, backend=(backend := Traced()), dynamic=True, fullgraph=True)(*operands)
     assert (backend.fused, backend.declined) == ({"rope": 1}, [])
     torch.testing.assert_close(found, rotated(*operands), rtol=0, atol=1e-12)
+
+
+def test_a_gain_of_a_symbolic_width_stays_with_its_norm():
+    """Only a guard knows that it is as wide as half a head."""
+
+    def rotated(x, weight, cos, sin, gain):
+        found = []
+        for q, gate in [z.unflatten(-1, (8, 16)).chunk(2, -1) for z in (x @ weight.t()).chunk(2, -1)]:
+            q = (gain * (q * torch.rsqrt(q.pow(2).mean(-1, keepdim=True) + 0.01))).transpose(1, 2)
+            found += [q * cos + torch.cat((-q[..., 4:], q[..., :4]), -1) * sin, gate.cumsum(-1)]
+        return found
+
+    operands = [torch.randn(shape).double() for shape in ((2, 5, 7), (256, 7), (5, 8), (5, 8), (8,))]
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        found = torch.compile(rotated, backend=(backend := Traced()), dynamic=True, fullgraph=True)(*operands)
+    assert (backend.fused, backend.declined) == ({"rope": 1}, [])
+    torch.testing.assert_close(found, rotated(*operands), rtol=0, atol=1e-12)

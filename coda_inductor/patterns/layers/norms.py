@@ -10,7 +10,17 @@ from coda_inductor.findings import Refusal
 from coda_inductor.graph.barriers import Cover, at
 from coda_inductor.graph.nodes import source, traced
 from coda_inductor.graph.survey import Survey
-from coda_inductor.graph.values import dtype, has_features, is_number, is_tensor, number, same_shape, scalar, shape
+from coda_inductor.graph.values import (
+    dtype,
+    guard_same_shape,
+    has_features,
+    is_number,
+    is_tensor,
+    number,
+    same_shape,
+    scalar,
+    shape,
+)
 from coda_inductor.operands import Norm
 from coda_inductor.patterns import codes
 from coda_inductor.patterns.ledger import Ledger
@@ -225,7 +235,8 @@ def _gain_first(trace: _Trace, node: Node) -> tuple[Node, Node] | None:
 
 
 def _is_per_feature(vector: Any, x: Node) -> bool:
-    return is_tensor(vector) and dtype(vector).is_floating_point and same_shape(shape(vector), shape(x)[-1:])
+    """It meets `x` in an operation, whose own guard may be all that knows the two sizes to be equal."""
+    return is_tensor(vector) and dtype(vector).is_floating_point and guard_same_shape(shape(vector), shape(x)[-1:])
 
 
 def _with_affine(trace: _Trace, layer: NormLayer) -> NormLayer:

@@ -28,6 +28,11 @@ class Rotation(NamedTuple):
     path: list[Node]
     """From what it rotates back to a linear layer's result, or to whatever else made that."""
 
+    @property
+    def origin(self) -> Node:
+        """The earliest tensor on the path, which may end in a call with several results."""
+        return next(filter(is_tensor, reversed(self.path)))
+
 
 class Census:
     def __init__(self, survey: Survey, layers: Mapping[Node, Layer], norms: list[NormLayer], ledger: Ledger) -> None:

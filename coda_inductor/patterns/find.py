@@ -115,7 +115,7 @@ class _Search:
     def report_unused_norms(self, found: list[Projection], residuals: list[Residual], census: Census) -> None:
         """Those that no linear layer could take, unless a sum has. A norm before a rotation counts with that."""
         used = {residual.norm for residual in residuals}
-        rotated = {node: rotation.path[-1] for site in census.attentions for rotation in site for node in rotation.path}
+        rotated = {node: rotation.origin for site in census.attentions for rotation in site for node in rotation.path}
         used |= {b.wide_norm for one in found for b in one.branches if isinstance(b, Rope)}
         mapped = self.ledger.explained | {b.output for one in found for b in one.branches if isinstance(b, Map)}
         for norm, refusal in self.refused.items():

@@ -456,3 +456,8 @@ def with_the_class_tokens_moved_last(t):
 def of_two_joined_streams(t):
     q = torch.cat([heads(F.linear(x[:, :4], weight)) for x, weight in ((t.x, t.wq), (t.y, t.wk))], 2)
     return rotate(q, t.cos, t.sin)
+
+
+@case(declined="rmsnorm:norm-feeds-no-linear rope:rope-path")
+def of_one_of_several_results_behind_a_norm(t):
+    return rotate(heads(rms(F.linear(t.x, t.wq).sort(1)[0], t.wide_gain)), t.cos, t.sin)

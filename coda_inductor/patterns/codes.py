@@ -89,7 +89,8 @@ LOSS_AXIS = Code(
 )
 LOSS_OPTIONS = Code(
     "loss-options",
-    "The loss has class weights, no single label for each row, or the deprecated `size_average` or `reduce`.",
+    "The loss has class weights, no single label for each row, a smoothing outside 0 to 1, or the deprecated "
+    "`size_average` or `reduce`.",
     "Use int64 class indices and `reduction`. Weight the result of `reduction='none'` instead.",
 )
 LOSS_NO_HEAD = Code(

@@ -9,7 +9,7 @@ from torch.fx import Node
 from coda_inductor.epilogue.program import Formula
 from coda_inductor.findings import Refusal
 from coda_inductor.graph.barriers import Cover, at
-from coda_inductor.graph.nodes import example, source
+from coda_inductor.graph.nodes import example, source, traced
 from coda_inductor.graph.survey import Survey
 from coda_inductor.graph.values import dtype, equal, guard_same_shape, is_number, is_tensor, same_shape, scalar, shape
 from coda_inductor.operands import LossTerm, PerRow
@@ -259,6 +259,8 @@ def _cross_entropy(survey: Survey, node: Node, placing: Placing) -> LossTerm:
     smoothing, ignored = call.args.get("label_smoothing", 0.0), call["ignore_index"]
     if not is_number(smoothing) or is_tensor(ignored) or call["reduction"] not in ("mean", "sum", "none"):
         raise Refusal(codes.LOSS_OPTIONS, f"an option of {at(node)} is not a constant that we know")
+    if not 0 <= traced(smoothing) <= 1:  # PyTorch ignores a negative one. If it is symbolic, this guards its range.
+        raise Refusal(codes.LOSS_OPTIONS, f"the label smoothing of {at(node)} is not between 0 and 1")
     if isinstance(ignored, Node) and isinstance(example(ignored), int):
         ignored = example(ignored)
     return LossTerm("cross_entropy", ignored, call["reduction"], scalar(smoothing))

@@ -103,3 +103,15 @@ def test_no_value_is_read_on_the_host():
     assert len(nodes) > 100
     assert not [node for node in nodes if torch.Tag.data_dependent_output in getattr(node.target, "tags", ())]
     assert not [node for node in nodes if torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_negative_smoothing_is_ignored_as_in_eager(dynamic):
+    def loss(x, weight, labels, smoothing):
+        return F.cross_entropy(F.linear(x, weight), labels, label_smoothing=smoothing)
+
+    operands, backend = (torch.randn(5, 8).double(), torch.randn(16, 8).double(), torch.arange(5)), Traced()
+    compiled = torch.compile(loss, backend=backend, dynamic=dynamic, fullgraph=True)
+    for smoothing in (0.1, -0.5):
+        torch.testing.assert_close(compiled(*operands, smoothing), loss(*operands, smoothing))
+    assert (backend.fused, backend.declined) == ({"loss": 1}, [("loss", "loss-options")])

@@ -146,6 +146,11 @@ class Rewritten(Traced):
         return module.forward
 
 
+def without_code(graph, inputs, *_):
+    """Stands in for `compile_with_inductor` under the real backend. It makes the graphs that `Traced` makes."""
+    return Traced()._compile(graph, inputs)
+
+
 def _partition(joint, inputs, **settings):
     save_block_outputs(joint.graph)
     unpack_again(joint.graph)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import Traced, assert_same, batch, dumping, fused_in, llama_counts, step, tiny_llama
+from support import assert_same, batch, dumping, fused_in, llama_counts, step, tiny_llama, without_code
 from torch import nn
 from torch._dynamo import convert_frame, guards
 
@@ -19,7 +19,7 @@ ENTRIES = {
 
 @pytest.fixture(autouse=True)
 def no_code(monkeypatch):
-    monkeypatch.setattr(torch_private, "compile_with_inductor", lambda graph, x, *_: Traced()._compile(graph, x))
+    monkeypatch.setattr(torch_private, "compile_with_inductor", without_code)
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

@@ -2,7 +2,7 @@ import json
 from collections import Counter
 
 import pytest
-from support import Traced
+from support import without_code
 
 import coda_inductor
 from coda_inductor import torch_private
@@ -41,7 +41,7 @@ def really(tmp_path):
 @pytest.fixture
 def coda(really, monkeypatch):
     """The same, but Inductor generates no code."""
-    monkeypatch.setattr(torch_private, "compile_with_inductor", lambda graph, x, *_: Traced()._compile(graph, x))
+    monkeypatch.setattr(torch_private, "compile_with_inductor", without_code)
     return really
 
 

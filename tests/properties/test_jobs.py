@@ -14,7 +14,7 @@ import torch
 from properties.effort import examples, picks
 from rows.chats import IGNORED, chat
 from stacks.test_quantised import adapted, in_4_bits
-from support import Traced
+from support import without_code
 
 import coda_inductor
 from bench import tiny_models
@@ -96,8 +96,7 @@ def assert_agrees(job, batches):
         stack.enter_context(torch._inductor.config.patch(fallback_random=True))
         stack.enter_context(torch_private.tracing_through_checkpoints())
         if not job.generates_code:
-            traced = lambda graph, x, *_: Traced()._compile(graph, x)  # noqa: E731
-            stack.enter_context(mock.patch.object(torch_private, "compile_with_inductor", traced))
+            stack.enter_context(mock.patch.object(torch_private, "compile_with_inductor", without_code))
         model = compiled(copy.deepcopy(eager), job, dump)
         for inputs in batches:
             found = agreement(outcome(model, job, inputs), outcome(eager, job, inputs), dtype)

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from support import LAYER, Traced, assert_same, dumping, fused_in, llama_counts, tiny_llama
+from support import LAYER, Traced, assert_same, dumping, fused_in, llama_counts, tiny_llama, without_code
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -63,9 +63,7 @@ def by_layers(wrap, start, share, expected):
     model.gradient_checkpointing_enable({"use_reentrant": False})
     for layer in model.model.layers:
         layer.register_full_backward_pre_hook(lambda *_: events.append("layer"))
-    no_code = mock.patch.object(
-        torch_private, "compile_with_inductor", lambda graph, x, *_: Traced()._compile(graph, x)
-    )
+    no_code = mock.patch.object(torch_private, "compile_with_inductor", without_code)
     with no_code, tempfile.TemporaryDirectory() as dump:
         call = wrap(coda_inductor.compile(model, dump=dump), events)
         for _ in range(2):  # DDP orders its buckets in the first step.

@@ -16,7 +16,7 @@ NESTED_BLOCK = 256
 """How many scales of a 4-bit weight share one of their own, under double quantisation."""
 
 _library = torch.library.Library("coda", "FRAGMENT")
-_defined: list[tuple[Any, Callable[..., Any]]] = []
+_defined: list[tuple[Any, Callable[..., Any], bool]] = []
 
 
 def define(
@@ -26,10 +26,12 @@ def define(
     flops: Callable[..., Any] | None = None,
     strides: torch.Tag = torch.Tag.needs_exact_strides,
     random: bool = False,
+    checked: bool = True,
 ) -> Callable[[_Function], _Function]:
     """Makes a module-level function the op of its name. `fake` and `flops` take the op's arguments.
 
-    A checkpoint runs a `random` one again from the same state of the generator.
+    A checkpoint runs a `random` one again from the same state of the generator. Unless it is `checked`, compiled
+    graphs do not assert its results' layouts at each call.
     """
 
     def register(function: Any) -> Any:
@@ -45,7 +47,7 @@ def define(
         def direct(*arguments: Any) -> Any:
             return (op.default if private.dispatch_modes() else function)(*arguments)
 
-        _defined.append((op.default, direct))
+        _defined.append((op.default, direct, checked))
         return direct
 
     return register
@@ -56,8 +58,8 @@ def call_directly() -> None:
 
     The dispatcher takes longer than all the rest of a launch, and a graph that is loaded from a file finds its ops.
     """
-    for op, function in _defined:
-        private.call_directly(op, function)
+    for op, function, checked in _defined:
+        private.call_directly(op, function, checked=checked)
 
 
 @define("(Tensor value) -> Tensor", lambda value: value.new_empty_strided(value.shape, value.stride()))

@@ -465,7 +465,7 @@ def checkpoint_breaks() -> int:
     return sum(count for reason, count in found if "skip_fwd_side_effects_in_bwd_under_checkpoint" in reason)
 
 
-def call_directly(op: Any, function: Callable[..., Any]) -> None:
+def call_directly(op: Any, function: Callable[..., Any], *, checked: bool) -> None:
     """Makes Inductor's Python call the module-level `function` in place of `op`, which skips the dispatcher."""
     from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
     from torch._inductor.virtualized import V
@@ -478,6 +478,8 @@ def call_directly(op: Any, function: Callable[..., Any]) -> None:
             outermost = outermost.parent_wrapper
         outermost.add_import_once(f"from {function.__module__} import {function.__name__} as {alias}")
         node.python_kernel_name = alias
+        for result in () if checked else node.outputs:
+            result.skip_size_stride_alignment_checks = True
         wrapper.generate_fallback_kernel(node)
 
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write)

@@ -6,7 +6,9 @@ The program and its plan travel as text, so a graph from a warm cache needs noth
 """
 
 import functools
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +19,10 @@ from coda_inductor.epilogue import blocks, reference
 from coda_inductor.epilogue.program import BLOCK, Output, Program
 from coda_inductor.lowering import choice
 from coda_inductor.lowering.choice import family
-from coda_inductor.lowering.plan import Launcher, Plan
+from coda_inductor.lowering.plan import ALIGNED_BYTES, Again, Launcher, Plan
 from coda_inductor.operators import define
 
-_MOST_LAYOUTS = 8
+_MOST_LAYOUTS = 16
 
 
 class Kernel:
@@ -32,24 +34,28 @@ class Kernel:
         self._row_operand = program.row_operand
         self._outputs = [(part, out, getattr(torch, out.dtype)) for part in program.parts for out in part.outputs]
         self._launchers: dict[int, Launcher] = {}
-        self._layouts: dict[int, list[tuple[Any, ...]]] = {}
-        """The outputs', for some numbers of rows. Weights of several heights share the kernel of their gradient."""
+        self._seen: dict[Hashable, tuple[list[tuple[Any, ...]], Again | None]] = {}
+        """For some layouts of the operands, the outputs'. Weights of several heights share their gradient's kernel."""
 
     def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
         """`allocate` and `fill`. A step of few tokens waits for the host, so the usual case takes a short way."""
-        like = operands[self._row_operand]
-        layouts, device = self._layouts.get(like.shape[0]), like.get_device()
-        if layouts and like.numel() and device in self._launchers and private.is_current(device):
-            empty = private.allocator(device)
-            outputs = [empty(*layout) for layout in layouts]
+        like, addresses = operands[self._row_operand], list(map(Tensor.data_ptr, operands))
+        device, aligned = like.get_device(), not functools.reduce(operator.or_, addresses) % ALIGNED_BYTES
+        key = (device, like.shape, *map(Tensor.stride, operands))
+        if aligned and (seen := self._seen.get(key)) and private.is_current(device):
+            layouts, again = seen
+            outputs = list(itertools.starmap(private.allocator(device), layouts))
             self.launches += 1
-            self._launchers[device](operands, outputs)
+            if again is None:
+                self._launchers[device](operands, outputs)
+            else:
+                again([*addresses, *map(Tensor.data_ptr, outputs)])
             return outputs
         outputs = self.allocate(operands)
-        self.fill(operands, outputs)
-        if like.numel():
-            kept = self._layouts if len(self._layouts) < _MOST_LAYOUTS else {}
-            self._layouts = kept | {like.shape[0]: [(tuple(x.shape), x.stride(), x.dtype) for x in outputs]}
+        again = self.fill(operands, outputs)
+        if aligned and like.numel():
+            kept = self._seen if len(self._seen) < _MOST_LAYOUTS else {}
+            self._seen = kept | {key: ([(tuple(x.shape), x.stride(), x.dtype) for x in outputs], again)}
         return outputs
 
     def allocate(self, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -57,35 +63,34 @@ class Kernel:
         sizes, shape = (like.shape[0], self.program.shares), self.plan.shape
         return [like.new_empty(shape(part, output, *sizes), dtype=dtype) for part, output, dtype in self._outputs]
 
-    def fill(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def fill(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> Again | None:
         like = operands[self._row_operand]
         if not like.shape[0]:
-            return
+            return None
         if self.program.skips == "depth" and not like.shape[1]:
             outputs[0].zero_()
-            return
+            return None
         device = like.get_device()
         if not private.is_current(device):
             with torch.cuda.device(device):
                 return self.fill(operands, outputs)
         self.launches += 1
         if device in self._launchers:
-            self._launchers[device](operands, outputs)
-        else:
-            self._launchers[device] = self._first_launch(operands, outputs)
+            return self._launchers[device](operands, outputs)
+        self._launchers[device], again = self._first_launch(operands, outputs)
+        return again
 
-    def _first_launch(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> Launcher:
+    def _first_launch(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Launcher, Again | None]:
         """A library can import and still not run here. The graph is compiled by then, so the change is made inside."""
         try:
             launcher = family(self.plan.family).launcher(self.program, self.plan)
-            launcher(operands, outputs)
+            return launcher, launcher(operands, outputs)
         except Exception as error:
             if not self.plan.replaceable or isinstance(error, torch.OutOfMemoryError):
                 raise
             choice.give_up_cute(f"a launch failed ({type(error).__name__}: {error})")
             launcher = self._in_triton(operands[self._row_operand])
-            launcher(operands, outputs)
-        return launcher
+            return launcher, launcher(operands, outputs)
 
     def _in_triton(self, like: Tensor) -> Launcher:
         """Fills this plan's buffers: each reduction goes whole into the first partial result."""
@@ -139,6 +144,7 @@ def _flops(operands: Sequence[Tensor], text: str) -> int:
     "(Tensor[] operands, str program, str plan) -> Tensor[]",
     lambda operands, program, plan: _kernel(program, plan).allocate(operands),
     flops=lambda operands, program, plan: _flops(operands, program),
+    checked=False,
 )
 def launch(operands: Sequence[Tensor], program: str, plan: str) -> list[Tensor]:
     return _kernel(program, plan)(operands)

@@ -26,6 +26,7 @@ def nonzero_blocks(tensors: Sequence[Tensor], by_kernel: bool, known: Tensor | N
 @define(
     "(Tensor[] partials, str dtype) -> Tensor[]",
     lambda partials, dtype: [x.new_empty(x.shape[1:], dtype=getattr(torch, dtype)) for x in partials],
+    checked=False,
 )
 def sums(partials: Sequence[Tensor], dtype: str) -> list[Tensor]:
     """Of each of some launches' `partials` along its first axis."""

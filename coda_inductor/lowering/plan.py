@@ -23,11 +23,13 @@ DRAW_LEVELS = 2**16
 NORMAL_TAIL = (-1.3313276e-6, 5.1465536e-5, -8.5292343e-4, 8.2261225e-3, -0.053466631, -0.45884543, -1.151148, -1.0)
 """``log2(ndtr(-|x|))`` as a polynomial in ``|x|``, from the highest power down. It gives ``ndtr`` to within 1e-6, and
 to 0.01% of its value from -6 on, with one exponential and no branch."""
-_ALIGNED_BYTES = 16
+ALIGNED_BYTES = 16
 
 Stretch = tuple[Tensor, int, int]
 """Where to write a result: a tensor, its axis -2 or -1, and the first position along that."""
-Launcher = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
+Again = Callable[[list[int]], None]
+"""Repeats a launch on tensors of the same shapes and strides. It takes their addresses, which are aligned."""
+Launcher = Callable[[Sequence[Tensor], Sequence[Tensor]], Again | None]
 """Takes the operands and the outputs, and fills the outputs on the current stream. There is at least one row."""
 
 
@@ -52,7 +54,7 @@ def in_rows(x: Tensor) -> Tensor:
     layout: tuple[Any, ...] = (x.shape[1], *x.stride(), x.storage_offset()) if x.dim() == 2 else ()
     if layout and all(isinstance(number, int) for number in layout):
         width, pitch, step, offset = layout
-        if step == 1 and pitch > width and not (pitch | offset) * x.itemsize % _ALIGNED_BYTES:
+        if step == 1 and pitch > width and not (pitch | offset) * x.itemsize % ALIGNED_BYTES:
             return x
     return x.contiguous()
 

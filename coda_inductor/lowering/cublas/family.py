@@ -47,8 +47,12 @@ def candidates(program: Program, rows: int, capability: int) -> list[Plan]:
 
 
 def launcher(program: Program, plan: Plan) -> Launcher:
-    launch = triton.launcher(as_pass(program), plan)
-    return lambda operands, outputs: launch(pass_operands(program, operands), outputs)
+    epilogue = triton.launcher(as_pass(program), plan)
+
+    def launch(operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        epilogue(pass_operands(program, operands), outputs)
+
+    return launch
 
 
 def binary(program: Program, plan: Plan, capability: int) -> Binary:

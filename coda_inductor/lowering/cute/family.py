@@ -9,7 +9,7 @@ from coda_inductor import torch_private
 from coda_inductor.epilogue.program import ITEMSIZE, Program
 from coda_inductor.lowering.cute import cache, defaults, library, limits
 from coda_inductor.lowering.cute.tiling import Placement, Tiling
-from coda_inductor.lowering.plan import Binary, Launcher, Plan
+from coda_inductor.lowering.plan import Again, Binary, Launcher, Plan
 
 _SEARCHED = 4
 """Each takes some seconds to compile."""
@@ -51,9 +51,9 @@ def launcher(program: Program, plan: Plan) -> Launcher:
     ragged = [i for i, x in enumerate(program.operands) if x.role == "column" and x.width % 8]
     row_operand, stream, stacked = program.row_operand, torch_private.current_raw_stream, program.stacked
 
-    def launch(operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def launch(operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> Again | None:
         buffers: list[int] = []
-        tensors = [*operands, *outputs]
+        tensors, repeats = [*operands, *outputs], not stacked
         for i, (axis, unit) in enumerate(layouts):
             tensor = tensors[i]
             stride = unit if axis is None else tensor.stride()[axis]
@@ -67,14 +67,22 @@ def launcher(program: Program, plan: Plan) -> Launcher:
                 or (i in stacked and _has_odd_segments(tensor))
             ):
                 tensor = tensors[i] = _aligned(tensor, axis)
-                address, stride = tensor.data_ptr(), tensor.stride(axis or 0)
+                address, stride, repeats = tensor.data_ptr(), tensor.stride(axis or 0), False
             buffers += (address, stride)
         for tensor, width in zip(outputs, widths, strict=True):
             buffers += (tensor.data_ptr(), tensor.stride(1) if tensor.dim() == 3 and stacked else width)
         for i in stacked:
             buffers += (len(tensors[i]), tensors[i].stride(0))
         shape = operands[row_operand].shape
-        compiled((shape[0], *sizes, *(shape[1:] if any_depth else depths), *extents), buffers, stream(device))
+        numbers = (shape[0], *sizes, *(shape[1:] if any_depth else depths), *extents)
+        compiled(numbers, buffers, stream(device))
+
+        def again(addresses: list[int]) -> None:
+            moved = buffers.copy()
+            moved[::2] = addresses
+            compiled(numbers, moved, stream(device))
+
+        return again if repeats else None
 
     return launch
 

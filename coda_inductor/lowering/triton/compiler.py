@@ -2,12 +2,14 @@
 
 import functools
 import linecache
+from collections.abc import Callable
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from coda_inductor import torch_private as private
 from coda_inductor.epilogue.program import FP8, ITEMSIZE, Program
 from coda_inductor.lowering.triton import device, kernel
 from coda_inductor.lowering.triton.signature import Aligned, Signature
@@ -59,3 +61,10 @@ def build(program: Program, tiling: Tiling, aligned: Aligned, capability: int) -
         if compiled.metadata.shared <= shared_bytes(capability):
             break
     return compiled
+
+
+def runner(compiled: CompiledKernel, index: int) -> Callable[..., None]:
+    """Takes the number of blocks, and then the parameters. It leaves out Triton's slow launch hooks."""
+    run = compiled.run  # which loads it on the current device, and so must come first
+    fixed, stream = (compiled.function, compiled.packed_metadata, None, None, None), private.current_raw_stream
+    return lambda grid, *arguments: run(grid, 1, 1, stream(index), *fixed, *arguments)

@@ -1,18 +1,17 @@
 """Launches a kernel on the GPU, or in Triton's interpreter."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
-from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from coda_inductor import torch_private as private
 from coda_inductor.epilogue import blocks
 from coda_inductor.epilogue.program import BLOCK, ITEMSIZE, Program
-from coda_inductor.lowering.plan import capability_of
+from coda_inductor.lowering.plan import Again, capability_of
 from coda_inductor.lowering.triton import compiler, kernel
 from coda_inductor.lowering.triton.signature import Aligned, Signature
 from coda_inductor.lowering.triton.tiling import VECTOR_BYTES, Tiling
@@ -47,23 +46,25 @@ class _Launcher:
             arguments[i] = descriptor
         return self.tiling
 
-    def grid(self, tiling: Tiling, rows: int) -> tuple[int, int, int]:
+    def grid(self, tiling: Tiling, rows: int) -> int:
         rows = blocks.count(rows) * BLOCK if self.program.skips == "rows" else rows
         tiles = -(-rows // tiling.rows) * self.column_tiles * self.program.shares
-        return min(tiles, self.processors) if tiling.persistent else tiles * tiling.splits, 1, 1
+        return min(tiles, self.processors) if tiling.persistent else tiles * tiling.splits
 
-    def extras(self, operands: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> list[Any]:
-        """The arguments after M. The slots' positions follow the program's own operands."""
+    def extras(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Any]:
+        """The arguments after M, up to any scratch memory. The slots' positions follow the program's own operands."""
         tiling = self.tiling
         found: list[Any] = [operands[0].shape[1]] if self.program.skips == "depth" else []
         for i, position in zip(self.slotted, operands[self.count :], strict=True):
             axis, strides = tiling.slot_axis, outputs[i].stride()
             found += (position, outputs[i].shape[axis], strides[axis], strides[0], strides[3 - axis])
-        if tiling.splits > 1:
-            tiles, like = -(-rows // tiling.rows) * self.column_tiles, operands[self.row_operand]
-            size = tiles * len(self.program.parts[0].b) * tiling.splits * tiling.rows * tiling.lanes
-            found += (like.new_empty(size, dtype=torch.float32), like.new_empty(tiles, dtype=torch.int64))
         return found
+
+    def scratch(self, rows: int) -> tuple[int, int]:
+        """For a split along K: how many fp32 shares there are, and how many int64 counts of arrivals."""
+        tiling = self.tiling
+        tiles = -(-rows // tiling.rows) * self.column_tiles * (tiling.splits > 1)
+        return tiles * len(self.program.parts[0].b) * tiling.splits * tiling.rows * tiling.lanes, tiles
 
 
 class Compiled(_Launcher):
@@ -74,11 +75,10 @@ class Compiled(_Launcher):
         properties = torch.cuda.get_device_properties(self.device)
         super().__init__(program, tiling, properties.multi_processor_count)
         self.capability = capability_of(self.device)
-        self.current_stream = triton.runtime.driver.active.get_current_stream
-        self.by_residue: dict[tuple[int, ...], CompiledKernel] = {}
-        self.by_alignment: dict[tuple[Tiling, Aligned], CompiledKernel] = {}
+        self.by_residue: dict[tuple[int, ...], Callable[..., None]] = {}
+        self.by_alignment: dict[tuple[Tiling, Aligned], Callable[..., None]] = {}
 
-    def __call__(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def __call__(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> Again | None:
         rows = operands[self.row_operand].shape[0]
         tensors = (*operands[: self.count], *outputs)
         arguments = [tensor.data_ptr() for tensor in tensors]
@@ -87,18 +87,29 @@ class Compiled(_Launcher):
         residues += [tensors[i].shape[axis] % VECTOR_BYTES for i, axis in self.open_axes]
         tiling = self.describe(operands, arguments)
         key = (tiling.tma, *residues)
-        compiled = self.by_residue.get(key) or self.by_residue.setdefault(key, self.compile(tiling, residues))
-        extras = self.extras(operands, outputs, rows)
-        compiled[self.grid(tiling, rows)](*arguments, rows, *extras, stream=self.current_stream(self.device))
+        run = self.by_residue.get(key) or self.by_residue.setdefault(key, self.compile(tiling, residues))
+        grid, (shares, counts), empty = self.grid(tiling, rows), self.scratch(rows), private.allocator(self.device)
+        rest = (*arguments[len(tensors) :], rows, *self.extras(operands, outputs))
 
-    def compile(self, tiling: Tiling, residues: list[int]) -> CompiledKernel:
+        def again(buffers: list[Any]) -> None:
+            if counts:
+                scratch = empty((shares + 2 * counts,), (1,), torch.float32)
+                run(grid, *buffers, *rest, start := scratch.data_ptr(), start + shares * scratch.itemsize)
+            else:
+                run(grid, *buffers, *rest)
+
+        again(arguments[: len(tensors)])
+        return None if tiling.tma or self.slotted else again
+
+    def compile(self, tiling: Tiling, residues: list[int]) -> Callable[..., None]:
         buffers = self.signature.buffers
         offsets = residues[: len(buffers)]
         for (i, _), residue in zip(self.free_axes + self.open_axes, residues[len(buffers) :], strict=True):
             offsets[i] |= residue * ITEMSIZE[buffers[i].dtype]
         aligned = tuple(not x.per_row and not offset % VECTOR_BYTES for x, offset in zip(buffers, offsets, strict=True))
         if (tiling, aligned) not in self.by_alignment:
-            self.by_alignment[tiling, aligned] = compiler.build(self.program, tiling, aligned, self.capability)
+            compiled = compiler.build(self.program, tiling, aligned, self.capability)
+            self.by_alignment[tiling, aligned] = compiler.runner(compiled, self.device)
         return self.by_alignment[tiling, aligned]
 
 
@@ -112,8 +123,11 @@ class Interpreted(_Launcher):
         arguments: list[Any] = [tensor.detach() for tensor in (*operands[: self.count], *outputs)]
         arguments += [arguments[i].stride()[axis] for i, axis in self.free_axes]
         tiling = self.describe(arguments, arguments)
+        arguments += (rows, *self.extras(operands, outputs))
+        if tiling.splits > 1:
+            shares, counts = self.scratch(rows)
+            like = operands[self.row_operand]
+            arguments += (like.new_empty(shares, dtype=torch.float32), like.new_empty(counts, dtype=torch.int64))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about the arithmetic of masked lanes
-            compiler.load(self.sources[tiling])[self.grid(tiling, rows)](
-                *arguments, rows, *self.extras(operands, outputs, rows)
-            )
+            compiler.load(self.sources[tiling])[self.grid(tiling, rows),](*arguments)

@@ -8,7 +8,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from coda_inductor import torch_private as private
 from coda_inductor.lowering.plan import capability_of
 from coda_inductor.lowering.triton import compiler, device, kernel
 from coda_inductor.lowering.triton.tiling import VECTOR_BYTES
@@ -35,11 +34,10 @@ class Plain(NamedTuple):
         return triton.compile(typed, target=GPUTarget("cuda", capability, 32), options=options)
 
     def launcher(self, index: int) -> Callable[..., None]:
-        """For the device of that `index`. It takes the number of blocks, and then the parameters."""
+        """For the current device, of that `index`. It takes the number of blocks, and then the parameters."""
         if device.INTERPRETED:
             return lambda grid, *arguments: compiler.load(self.source)[grid,](*arguments)
-        compiled = self.build(capability_of(index))
-        return lambda grid, *arguments: compiled[grid, 1, 1](*arguments, stream=private.current_raw_stream(index))
+        return compiler.runner(self.build(capability_of(index)), index)
 
 
 def pointer(tensor: torch.Tensor) -> Any:

@@ -161,7 +161,7 @@ def _sum(x: Any) -> _Sum:
 def _band(x: Any, keys: int) -> _Band:
     if isinstance(x, _Band):
         return x
-    if isinstance(x, Tensor) and 1 in (x := torch.atleast_2d(_thin(x))).shape[-2:] and ((x == 0) | (x == 1)).all():
+    if isinstance(x, Tensor) and (((x := torch.atleast_2d(_thin(x))) == 0) | (x == 1)).all():
         first, last, count = spans(x != 0).long()[..., None]
         if (count == 0).logical_or(last - first + 1 == count).all():
             width = keys // x.shape[-1]  # A single column stands for all keys.

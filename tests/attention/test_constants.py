@@ -31,11 +31,13 @@ FOUND = {
     "inverted": lambda: ~torch.ones(N, N, dtype=torch.bool).triu(1),
     "inverted from the left": lambda: ~(queries() > torch.arange(N) + 4),
     "documents": lambda: (documents()[:, :, None] == documents()[:, None]).unsqueeze(1),
+    "causal, in a batch": lambda: FOUND["compared"]() & FOUND["documents"](),
     "some keys and queries": lambda: (queries() >= torch.arange(N)) & (torch.arange(N) < 30) & (queries() > 2),
     "everything": lambda: torch.ones(2, 1, N, N, dtype=torch.bool).contiguous(),
 }
 NOT_FOUND = {
     "holes": lambda: (queries() >= torch.arange(N)) & (torch.arange(N) != 3),
+    "holes, in a batch": lambda: NOT_FOUND["holes"]() & FOUND["documents"](),
     "unsorted": lambda: queries() >= torch.arange(N) % 7,
     "inverted window": lambda: ~torch.ones(N, N, dtype=torch.bool).tril().triu(-3),
     "transposed": lambda: (queries() >= torch.arange(N)).transpose(0, 1),
@@ -45,7 +47,7 @@ NOT_FOUND = {
 
 @pytest.mark.parametrize("name", FOUND | NOT_FOUND)
 def test_spans_are_the_masks_own_or_are_not_found(name, monkeypatch):
-    monkeypatch.setattr(constants, "LARGEST", 4 * N)
+    monkeypatch.setattr(constants, "LARGEST", N * N if name.endswith("in a batch") else 4 * N)
     recipes = []
 
     def backend(module, _):
@@ -69,7 +71,8 @@ def test_a_mask_that_is_not_found_is_classified_when_it_runs(monkeypatch):
     assert backend.served() == {"causal": 1}
 
 
-def test_a_llama_of_262144_tokens_compiles_in_little_memory():
+@pytest.mark.parametrize("length", [2048, 2**18])
+def test_a_llamas_mask_is_settled_in_little_memory(length):
     class Halt(Exception):
         pass
 
@@ -82,8 +85,8 @@ def test_a_llama_of_262144_tokens_compiles_in_little_memory():
         raise Halt
 
     model, backend = tiny_llama(num_hidden_layers=1), Stopping()
-    arguments = batch(model, 4, 2**18)
+    arguments = batch(model, 4, length)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as found, pytest.raises(Halt):
         torch.compile(model, backend=backend, fullgraph=True)(**arguments)
     assert attend_unmasked in backend.targets
-    assert 2**20 < max(event.self_cpu_memory_usage for event in found.events()) < 2**26
+    assert 4 * length < max(event.self_cpu_memory_usage for event in found.events()) < 2**26

@@ -73,9 +73,15 @@ def _takes(problem: Problem) -> bool:
     return problem.dense is None and gains(Sizes(problem.q.device, q, v, problem.scores, whole), problem.form)
 
 
+def _caps(cap: float) -> Any:
+    return importlib.import_module("coda_inductor.attention.kernels.flash4_caps").functions(cap)
+
+
 def _arguments(problem: Problem, *tensors: Tensor) -> tuple[Sequence[Tensor], dict[str, Any]]:
     form, segments = problem.form, problem.segments
-    options: dict[str, Any] = {"softmax_scale": form.scale, "causal": problem.causal, "softcap": form.cap}
+    options: dict[str, Any] = {"softmax_scale": form.scale, "causal": problem.causal}
+    if form.cap:
+        options |= {"softmax_scale": form.scale / form.cap, "score_mod": _caps(form.cap)[0]}
     if segments is None:
         return tensors, options
     names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
@@ -95,6 +101,7 @@ def _forward(problem: Problem) -> Result:
 def _backward(problem: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Sequence[Tensor]:
     operands, options = _arguments(problem, *(x.detach() for x in (*problem[:3], out, grad)))
     lse, fixed = lse.flatten(1) if problem.segments else swapped(lse), torch.are_deterministic_algorithms_enabled()
+    options |= {"score_mod_bwd": _caps(problem.form.cap)[1]} if problem.form.cap else {}
     with torch.cuda.device(grad.device):
         found = interface()._flash_attn_bwd(*operands, lse, deterministic=fixed, **options)
     return [gradient.view(x.shape) for gradient, x in zip(found, problem[:3], strict=True)]

@@ -54,6 +54,12 @@ def fresh_state():
     torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True)
+def few_rows_take_chunks(monkeypatch):
+    """The loss's backward then goes through a vocabulary for a few rows as it does for many."""
+    monkeypatch.setattr("coda_inductor.reparam.algebra.chunks.SMALLEST", 1)
+
+
 @pytest.fixture
 def tiny_steps_skip(monkeypatch):
     """On a GPU, ``auto`` then treats a tiny model's rows as it does a real one's."""

@@ -41,7 +41,7 @@ def assert_as_exact_as_eager(model, compiled, *args, **kwargs):
 
 @pytest.mark.parametrize(("vocabulary", "tied"), [(257, True)] if REHEARSAL else [(50257, True), (32001, False)])
 def test_an_odd_vocabulary(vocabulary, tied):
-    count = len(chunks.chunks(vocabulary))
+    count = len(chunks.chunks(vocabulary, 8))
     model = llama(vocabulary, tie_word_embeddings=tied)
     inputs = batch(model, ROWS, LENGTH)
     inputs["labels"][1, 1:9] = vocabulary - 1  # in the last tile, whose other columns lie outside the logits
@@ -174,7 +174,8 @@ def test_reduce_overhead_replays_with_new_batches_and_weights():
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.add_(torch.randn_like(parameter), alpha=0.02)
-    assert launches[0] == {best_family(): LAYER + 1 + (0 if REHEARSAL else len(chunks.chunks(model.config.vocab_size)))}
+    count = 0 if REHEARSAL else len(chunks.chunks(model.config.vocab_size, 8))
+    assert launches[0] == {best_family(): LAYER + 1 + count}
     if not REHEARSAL:
         assert counters["inductor"]["cudagraph_skips"] == skips
         assert launches[-2:] == [{}, {}]  # A replay runs no Python.

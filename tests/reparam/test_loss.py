@@ -42,11 +42,18 @@ def inputs():
 
 @pytest.mark.parametrize(("size", "count"), [(96, 1), (8192, 1), (32001, 4), (50257, 7), (128256, 8), (262144, 8)])
 def test_chunks_are_whole_tiles_of_one_size(size, count):
-    spans, whole = chunks(size), size - size % 8
+    spans, whole = chunks(size, 8), size - size % 8
     assert whole == size or spans.pop(0) == slice(whole, size)
     assert (len(spans), spans[0].start, spans[-1].stop) == (count, 0, whole)
     assert all(a.stop == b.start and a.stop % 256 == 0 for a, b in itertools.pairwise(spans))
     assert len({span.stop - span.start for span in spans[:-1]}) <= 1
+
+
+@pytest.mark.parametrize(("rows", "count"), [(0, 1), (16, 1), (512, 2), (16384, 8)])
+def test_few_rows_take_few_chunks(rows, count, monkeypatch):
+    monkeypatch.undo()
+    assert len(chunks(128256, rows)) == count
+    assert len(chunks(128256, rows, fewest=4)) == max(count, 4)
 
 
 @pytest.mark.usefixtures("small_chunks")

@@ -20,20 +20,23 @@ MULTIPLE = 256
 """Chunks are whole tiles, but for the last."""
 NARROWEST = 8192
 """Below this, reading and writing the fp32 sum between chunks no longer hides behind the chunk's GEMM."""
+SMALLEST = 2**25
+"""Of a chunk's elements. To halve fewer would save little memory, and cost a step that waits for the host launches."""
 MOST = 8
 _ALIGNED = 8
 _WAVES = 33 * MULTIPLE
 """The tiles of such a slice of the weight's gradient keep all 132 multiprocessors of an H100 busy to the end."""
 
 
-def chunks(size: int, fewest: int = 1) -> list[slice]:
+def chunks(size: int, rows: Any, fewest: int = 1) -> list[slice]:
     """Equal slices that cover `size`, and a last one that may be shorter.
 
     A kernel would copy a slice whose rows are not aligned, so the few columns that spoil that come first, alone.
     """
     odd = size % _ALIGNED if size > NARROWEST else 0
     size -= odd
-    count = min(MOST, max(fewest, -(-size // NARROWEST)))
+    most = min(MOST, -(-rows * size // SMALLEST)) if isinstance(rows, int) else MOST
+    count = max(fewest, min(most, -(-size // NARROWEST)))
     step = -(-size // (count * MULTIPLE)) * MULTIPLE
     if -step % _WAVES <= step // 16:
         step += -step % _WAVES
@@ -46,7 +49,8 @@ class Chunked:
     """Puts a layer's gradients together from those of its chunks. Each slice of the weight's is one whole GEMM."""
 
     def __init__(self, backward: Backward, linear: Linear, fewest: int) -> None:
-        self.backward, self.linear, self.spans = backward, linear, chunks(linear.width, fewest)
+        self.backward, self.linear = backward, linear
+        self.spans = chunks(linear.width, backward.input.x.shape[0], fewest)
         trained = linears.trained(linear, backward.gradients)
         self._x = norms.normalised(backward.input, linear.dtype) if trained else None
         self._d_weight = linear.weight.new_empty(linear.weight.shape) if trained and len(self.spans) > 1 else None

@@ -142,7 +142,7 @@ class LossHead(NamedTuple):
             return
         backward = Backward(runner, self.input._replace(state=saved[0]), gradients, late=True)
         only_labels = d_logits is None and carried is None and not (self.lazy or self.per_row or self.linear.adapters)
-        if only_labels and runner.blocks is not None and len(chunks(self.linear.width)) > 1:
+        if only_labels and runner.blocks is not None and len(chunks(self.linear.width, self.input.x.shape[0])) > 1:
             return self._on_live_rows(backward, saved, d_rows)
         return self._by_chunks(backward, saved, upstream, tile)
 

@@ -29,7 +29,7 @@ from coda_inductor.reparam.codes import SMALL_STEP
 from coda_inductor.reparam.rewrite import call, policies
 from coda_inductor.reparam.rewrite.apply import Record, rewrite
 from coda_inductor.reparam.rewrite.overwrites import Watch
-from coda_inductor.reparam.rewrite.returned_logits import Logits, reattached
+from coda_inductor.reparam.rewrite.returned_logits import Logits, reattaching
 from coda_inductor.reparam.rewrite.trial import Trials
 
 CACHEABLE = (*call.CACHEABLE, *attention.CACHEABLE, *padding.CACHEABLE)
@@ -57,11 +57,11 @@ class Transformed:
 
     def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """The rewritten graph may have more results than the original. This gives `compiled` the original's."""
-        watch, logits = self.watch, self.logits
+        watch, reattached = self.watch, reattaching(self.logits)
 
         def run(*arguments: Any) -> Any:
             computed = compiled(*arguments)
-            results = reattached(logits, arguments, computed)
+            results = reattached(arguments, computed)
             watch.start(arguments, computed, results)
             return tuple(results[: watch.results])
 

@@ -468,4 +468,16 @@ def check(program, operands, plan, noise=FP32_NOISE):
             equal_nan=True,
             msg=lambda text, i=i: f"output {i} under {plan}: {text}",
         )
+    if operands[0].is_cuda:
+        _check_the_short_way(kernel, operands, before, buffers)
     return buffers
+
+
+def _check_the_short_way(kernel, operands, copies, buffers):
+    """A second call with the same layouts passes only addresses, and gives the same bits."""
+    pairs = zip(operands, copies, strict=True)
+    moved = [copy if copy.stride() == x.stride() and not x.data_ptr() % 16 else x for x, copy in pairs]
+    kernel(operands)
+    for output, got, want in zip(kernel.program.outputs, kernel(moved), buffers, strict=True):
+        if not output.scratch:
+            torch.testing.assert_close(got.float(), want.float(), rtol=0, atol=0, equal_nan=True)

@@ -49,6 +49,22 @@ def test_each_launch_sees_what_the_one_before_it_wrote(name):
     torch.testing.assert_close(chain(lambda: None), chain(torch.cuda.synchronize), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("rows", [5, 141])
+def test_each_call_reads_its_own_operands_however_they_lie(name, rows):
+    program, operands = cases.Case("residual", lambda d: cases.residual(d, 328, 16384), rows).build("cuda")
+    kernel = Kernel(program, family(name).plan(program, rows, Target.on(operands[0].device, name).capability))
+
+    def laid(x, spare, offset):
+        memory = x.new_empty(offset + x[..., 0].numel() * (x.shape[-1] + spare))
+        return memory[offset:].view(*x.shape[:-1], -1)[..., : x.shape[-1]].copy_(x * torch.rand(()).item())
+
+    for spare, offset in [(0, 0), (0, 0), (0, 1), (8, 0), (8, 0), (3, 0), (3, 0), (0, 0)]:
+        own = [laid(x, spare, offset) for x in operands]
+        expected = finish(program, cases.check(program, own, kernel.plan))
+        torch.testing.assert_close(finish(program, kernel(own)), expected, rtol=0, atol=0)
+    assert sum(again is not None for _, again in kernel._seen.values()) == {"cute": 2, "triton": 3}[name]
+
+
 def test_an_output_of_more_than_two_billion_elements(name):
     kernel, operands, outputs = prepared(name, cases.Case("head", lambda d: cases.head(d, 128256, 64), 17000))
     assert outputs[0].numel() > 2**31

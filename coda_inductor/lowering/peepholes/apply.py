@@ -6,6 +6,7 @@ from torch.fx import Graph
 
 from coda_inductor.lowering.peepholes import (
     ahead,
+    copies,
     launches,
     lists,
     partials,
@@ -18,6 +19,7 @@ from coda_inductor.lowering.peepholes import (
 
 PEEPHOLES = {
     "4-bit weights unpacked by one kernel": unpacks.replace_all,
+    "copies made by an earlier kernel": copies.absorb_all,
     "table gradients summed in a small buffer": scatters.compact,
     "searches that start from a list": lists.reuse_all,
     "reductions made by an earlier launch": reductions.absorb_all,

@@ -50,7 +50,7 @@ class Rewritten(NamedTuple):
     records: list[Record]
     declined: list[Declined]
     logits: list[Logits]
-    """What `returned_logits.reattached` must restore around the compiled graph."""
+    """What `returned_logits.reattaching` must restore around the compiled graph."""
     reread: dict[Any, bool]
     """See `overwrites.reread_by`."""
 

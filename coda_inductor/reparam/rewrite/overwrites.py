@@ -57,6 +57,7 @@ class Watch:
         """For each result that is appended, the one whose gradient it receives."""
         self._held = _dependencies(graph, [*sorted(graph.find_nodes(op="placeholder")), *results], results)
         self._watched: dict[int, set[int]] | None = None
+        self._empty: dict[int, Tensor] = {}
 
     def start(self, arguments: Sequence[Any], computed: Sequence[Any], results: Sequence[Any]) -> None:
         """After each forward. The caller gets `results`, which stand for what the graph has `computed`."""
@@ -65,7 +66,9 @@ class Watch:
         held, needs = (*arguments, *results), defaultdict(list)
         for i, needers in watched.items():
             witness = held[i].detach()
-            witness.data = witness.new_empty(0)  # counts the same writes, and keeps no memory alive
+            if i not in self._empty:
+                self._empty[i] = witness.new_empty(0)
+            witness.data = self._empty[i]  # It counts the same writes, and keeps no memory alive.
             for result in filter(_has_history, (_base(computed[j]) for j in needers)):
                 needs[result.grad_fn].append((result.output_nr, witness, private.write_count(witness), held[i].shape))
         for node, own in needs.items():

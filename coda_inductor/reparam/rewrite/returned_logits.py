@@ -7,7 +7,7 @@ Lazy ones get their forward there too.
 
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -138,11 +138,17 @@ def in_live_rows(graph: Graph, exported: Logits, live: Node) -> Logits:
     return exported._replace(recipe=exported.recipe._replace(live=_Place(True, len(results))))
 
 
-def reattached(exported: Sequence[Logits], arguments: Sequence[Any], computed: Sequence[Any]) -> list[Any]:
-    """What the graph has `computed`, with each of the `exported` logits differentiable."""
+def reattaching(exported: Sequence[Logits]) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
+    """From a graph's arguments and results to those results, with each of the `exported` logits differentiable."""
+    return functools.partial(_reattached, [(logits, _places(logits.recipe)) for logits in exported])
+
+
+def _reattached(
+    exported: Sequence[tuple[Logits, list[_Place]]], arguments: Sequence[Any], computed: Sequence[Any]
+) -> list[Any]:
     results = list(computed)
-    for positions, lazy, recipe, _ in exported:
-        operands = [(arguments, computed)[kind][i] for kind, i in _places(recipe)]
+    for (positions, lazy, recipe, _), places in exported:
+        operands = [(arguments, computed)[kind][i] for kind, i in places]
         given = computed[positions[0]]
         # Stored ones count their own writes, so autograd objects to none that the backward can bear.
         values = [given.data]

@@ -1,0 +1,48 @@
+"""What spares the host time around a launch."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import assert_same, batch, step, tiny_llama
+from torch._inductor.utils import run_and_get_code
+
+from coda_inductor.lowering import op
+from coda_inductor.lowering.choice import family
+from tests.kernels import cases
+
+
+def test_only_a_launch_with_known_layouts_and_aligned_addresses_is_repeated(monkeypatch):
+    program, operands = cases.Case("residual", lambda d: cases.residual(d, 32, 16), 8).build("cpu")
+    kernel, calls = op.Kernel(program, family("triton").plan(program, 8, 80)), []
+
+    def launch(operands, outputs):
+        calls.append(None)
+        return calls.append
+
+    def is_repeated(first):
+        given = [first, *(x.clone() for x in operands[1:])]
+        outputs = kernel(given)
+        assert [x.shape for x in outputs] == [x.shape for x in kernel.allocate(given)]
+        assert calls[-1] in (None, [x.data_ptr() for x in (*given, *outputs)])
+        return calls[-1] is not None
+
+    monkeypatch.setattr(op, "family", lambda name: SimpleNamespace(launcher=lambda program, plan: launch))
+    a = operands[0]
+    shifted, wider = a.new_empty(1 + a.numel())[1:].view(a.shape), a.new_empty(8, 24)[:, :16]
+    order = [shifted, a, a.clone(), shifted, wider, wider, a[:4], a[:4], a]
+    assert list(map(is_repeated, order)) == [False, False, True, False, False, True, False, True, True]
+    assert kernel.launches == len(calls) == len(order)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="reads the code for the CPU")
+def test_a_forward_copies_no_rotary_table_and_asserts_nothing_of_its_launches():
+    model = tiny_llama(num_hidden_layers=2)
+    inputs, compiled = batch(model, 2, 8), torch.compile(model, backend="coda", options={"coda.kernels": "triton"})
+    found, (forward, _) = run_and_get_code(lambda: step(model, call=compiled, **inputs))
+    assert_same(found, step(model, **inputs), 2e-5)
+    launches = re.findall(r"= coda_launch\(\[(.*?)\], ", forward)
+    tables = [set(re.findall(r"buf\d+", launches[i])) for i in (0, 4)]
+    assert len(launches) == 9 and len(tables[0] & tables[1]) == 2
+    assert "coda_after(" not in forward and "'torch.ops.coda.launch.default')" not in forward

@@ -4,6 +4,8 @@ Triton's interpreter holds bf16 as integers, truncates when it casts to bf16, ro
 The branches on `INTERPRETED` make it compute what a GPU computes.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from triton.language.extra import cuda, libdevice
@@ -12,6 +14,7 @@ from coda_inductor.lowering.plan import NORMAL_TAIL
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _TAIL, _TAIL_TERMS = tl.constexpr(NORMAL_TAIL), tl.constexpr(len(NORMAL_TAIL))
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _TAG = tl.constexpr(0x5C0DA7E3B91F46)
 """Marks a word as a count of arrivals. Its 55 bits are what keeps stray memory from passing for one."""
 
@@ -82,6 +85,22 @@ def scale_of(peak: tl.tensor, steady: tl.constexpr) -> tl.tensor:
     if steady:
         scale = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF & ~0x7FFFFF).to(tl.float32, bitcast=True)
     return tl.where(peak < 0x7F800000, tl.where(peak == 0, 1.0, scale), float("nan"))
+
+
+@_function
+def exp(x: tl.tensor) -> tl.tensor:
+    """Results below the normal numbers are zero, which spares it three instructions."""
+    return tl.exp2(x * _LOG2_E)
+
+
+@_function
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    divisor = 1.0 + tl.exp2(x * -_LOG2_E)
+    if INTERPRETED:
+        result = 1.0 / divisor
+    else:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1)
+    return result
 
 
 @_function
@@ -247,7 +266,7 @@ def absorb(peak: tl.tensor, total: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, 
     """Adds `x` to each row's running maximum and sum of exponentials. A NaN survives in the sum."""
     higher = tl.maximum(peak, tl.max(x, 1))
     base = shift(higher)
-    return higher, total * tl.exp(peak - base) + tl.sum(tl.exp(x - base[:, None]), 1)
+    return higher, total * exp(peak - base) + tl.sum(exp(x - base[:, None]), 1)
 
 
 @_function

@@ -8,14 +8,15 @@ from coda_inductor.lowering.triton.signature import Buffer, Signature
 from coda_inductor.lowering.triton.tiling import Tiling
 
 _MAPS = {
-    **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "rsqrt", "erf", "sin", "cos")},
+    **{name: f"tl.{name}({{}})" for name in ("abs", "log", "rsqrt", "erf", "sin", "cos")},
     "neg": "{} * -1.0",  # Triton's minus subtracts from zero, which loses the sign of a zero
     "sqrt": "tl.sqrt_rn({})",
+    "exp": "exp({})",
     "expm1": "expm1({})",
     "log1p": "log1p({})",
     "tanh": "tanh({})",
     "ndtr": "ndtr({})",
-    "sigmoid": "1.0 / (1.0 + tl.exp(-{}))",
+    "sigmoid": "sigmoid({})",
     "add": "{} + {}",
     "sub": "{} - {}",
     "mul": "{} * {}",

@@ -27,8 +27,11 @@ _SLOTS = ("step", "load_slots", "store_slots")
 
 # For programs that no measured tiling takes: groups of 80 or 256 columns, narrow tables, many tiles.
 _FALLBACKS = (Tiling(128, 192, 1, 2), Tiling(128, 128, 1, 2), Tiling(128, 160, 1, 2), Tiling(64, 256, 1, 2))
-_ALONG_ROWS = Tiling(64, 256, 0, 2, 1, group=16)
-"""For a sum over rows. Its K is so long that the largest tile wins, though no mainloop hides its stores."""
+_ALONG_ROWS = Tiling(64, 256, 0, 2, 1, group=8)
+"""For a sum over rows. Its K is so long that the largest tile wins, though no mainloop hides its stores.
+
+That group makes the tiles in flight a square, which reads the fewest bytes of A and B.
+"""
 _SHORT_SUMS, _MANY_SEGMENTS = Tiling(128, 192, 1, 2, 1, group=16), 64
 """So many experts each have few rows, and the stores need a mainloop to hide behind."""
 _WIDE = Tiling(64, 256, 0, 1, 2)

@@ -56,7 +56,9 @@ def test_each_call_reads_its_own_operands_however_they_lie(name, rows):
 
     def laid(x, spare, offset):
         memory = x.new_empty(offset + x[..., 0].numel() * (x.shape[-1] + spare))
-        return memory[offset:].view(*x.shape[:-1], -1)[..., : x.shape[-1]].copy_(x * torch.rand(()).item())
+        return (
+            memory[offset:].view(*x.shape[:-1], -1)[..., : x.shape[-1]].copy_(x.roll(int(torch.randint(100, ())), -1))
+        )
 
     for spare, offset in [(0, 0), (0, 0), (0, 1), (8, 0), (8, 0), (3, 0), (3, 0), (0, 0)]:
         own = [laid(x, spare, offset) for x in operands]

@@ -14,7 +14,15 @@ from coda_inductor.lowering import op
 from coda_inductor.lowering.cute import defaults
 from coda_inductor.lowering.cute.tiling import Placement, Tiling
 from tests.kernels import cases
-from tests.kernels.test_skipping import DEVICE, FAMILIES, ON_DEVICE, assert_right, listed, planned
+from tests.kernels.test_skipping import (
+    DEVICE,
+    FAMILIES,
+    ON_DEVICE,
+    assert_right,
+    assert_right_in_any_legs,
+    listed,
+    planned,
+)
 
 pytestmark = ON_DEVICE
 COUNT = 4
@@ -152,10 +160,10 @@ def test_tiles_of_two_segments_never_share_their_weights():
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("tiling", [Tiling(128, 192, 1, 1, 1), Tiling(128, 192, 1, 1, 2), Tiling(64, 256, 0, 1, 2)])
-def test_many_tiles_of_uneven_segments_for_each_multiprocessor(tiling):
+def test_many_tiles_of_uneven_segments_for_each_multiprocessor(tiling, monkeypatch):
     pattern = "".join("-" if torch.rand(()) < 0.2 else x for x in "0" * 3 + "2" * 121 + "3" * 17)
     for program, operands in (along_rows(gate, pattern, 1480, 264), along_depth(pattern, 2056, 2312)):
-        assert_right(program, operands, Placement(program, tiling).plan())
+        assert_right_in_any_legs(program, operands, Placement(program, tiling).plan(), monkeypatch)
     assert_right(program, operands, Placement(program, tiling._replace(cluster_m=2, cluster_n=1)).plan())
 
 

@@ -58,6 +58,16 @@ def assert_right(program, operands, plan):
         torch.testing.assert_close(first, cases.check(program, operands, plan), rtol=0, atol=0)
 
 
+def assert_right_in_any_legs(program, operands, plan, monkeypatch):
+    """With 50, most legs have no tile."""
+    assert_right(program, operands, plan)
+    whole = cases.check(program, operands, plan)
+    for count in (3, 50):
+        with monkeypatch.context() as patch:
+            patch.setattr(family("cute"), "legs", lambda *_, count=count: count)
+            torch.testing.assert_close(cases.check(program, operands, plan), whole, rtol=0, atol=0)
+
+
 def test_the_reference_gives_zeros_in_dead_rows_and_leaves_them_out_of_sums():
     program, operands = skipping_rows(BY_NAME["norm-backward-ragged"], "1011")
     dead = listed("1011", ROWS)[1]
@@ -117,11 +127,19 @@ def test_a_product_of_misaligned_operands_skips_depth(kernels):
 @pytest.mark.parametrize(
     "tiling", [Tiling(128, 192, 1, 2, 1), Tiling(64, 256, 0, 2, 1, prefetch=2), Tiling(64, 256, 0, 1, 2)]
 )
-def test_many_tiles_for_each_multiprocessor(tiling):
+def test_many_tiles_for_each_multiprocessor(tiling, monkeypatch):
     pattern = "".join(str(int(x)) for x in torch.rand(141) < 0.6)
     case, rows = cases.Case("norm-backward", lambda d: cases.norm_backward(d, 1480, (264, 72)), 0), 140 * BLOCK + 9
     for program, operands in (skipping_rows(case, pattern, rows), skipping_depth(pattern, 2064, 2312, 3, rows)):
-        assert_right(program, operands, Placement(program, tiling).plan())
+        assert_right_in_any_legs(program, operands, Placement(program, tiling).plan(), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth", "count"),
+    [(8192, 28672, 4096, 1), (16384, 128256, 2048, 1), (8192, 128256, 4096, 7), (65536, 28672, 8192, 28)],
+)
+def test_only_a_long_gemm_with_a_deep_k_runs_in_legs(rows, columns, depth, count):
+    assert family("cute").legs(rows, columns, depth) == count
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

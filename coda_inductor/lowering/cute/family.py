@@ -13,6 +13,8 @@ from coda_inductor.lowering.plan import Again, Binary, Launcher, Plan
 
 _SEARCHED = 4
 """Each takes some seconds to compile."""
+_LEG_PRODUCTS, _FEWEST_LEGS, _DRIFTING_DEPTH = 2**39, 4, 4096
+"""So many multiplications take an H100 about 1.5 ms."""
 
 library.load()  # A family whose library is broken does not import.
 
@@ -35,12 +37,22 @@ def start_compiling(program: Program, plan: Plan) -> None:
     cache.start(cache.placement_of(program, Tiling.of(plan)))
 
 
+def legs(rows: int, columns: int, depth: int) -> int:
+    """In how many launches a GEMM runs.
+
+    Multiprocessors share A and B in the L2 cache only while they keep in step, and over some milliseconds they drift
+    apart. The end of a launch brings them together again. With a short K the cache holds enough to bear the drift.
+    """
+    count = rows * columns * depth // _LEG_PRODUCTS
+    return count if count >= _FEWEST_LEGS and depth >= _DRIFTING_DEPTH else 1
+
+
 def launcher(program: Program, plan: Plan) -> Launcher:
     tiling = Tiling.of(plan)
     compiled = cache.load(cache.placement_of(program, tiling))
     device = torch.cuda.current_device()
     depths, extents = [program.operands[a].width for a in program.a], [part.width for part in program.parts]
-    any_depth = program.skips == "depth"
+    any_depth, columns = program.skips == "depth", sum(part.width * len(part.b) for part in program.parts)
     sizes = (torch.cuda.get_device_properties(device).multi_processor_count, tiling.group, program.shares)
     # For each operand: the axis whose stride is free (None for a vector), and the strides that make 16 bytes.
     layouts = [
@@ -74,14 +86,17 @@ def launcher(program: Program, plan: Plan) -> Launcher:
         for i in stacked:
             buffers += (len(tensors[i]), tensors[i].stride(0))
         shape = operands[row_operand].shape
-        numbers = (shape[0], *sizes, *(shape[1:] if any_depth else depths), *extents)
-        compiled(numbers, buffers, stream(device))
+        own = shape[1:] if any_depth else depths
+        count = legs(shape[0], columns, sum(own))
+        numbers = [(leg, count, shape[0], *sizes, *own, *extents) for leg in range(count)]
 
         def again(addresses: list[int]) -> None:
             moved = buffers.copy()
             moved[::2] = addresses
-            compiled(numbers, moved, stream(device))
+            for each in numbers:
+                compiled(each, moved, stream(device))
 
+        again(buffers[::2])
         return again if repeats else None
 
     return launch

@@ -50,7 +50,7 @@ def trace(placement: Placement, options: str) -> Any:
             use_pdl=True,
         )
 
-    sizes = [Int32(0)] * (4 + len(program.a) + len(program.parts))
+    sizes = [Int32(0)] * (schedule.SIZES + len(program.a) + len(program.parts))
     buffers = [Int64(0)] * 2 * (program.buffers + len(program.stacked))
     return cute.compile(launch, sizes, buffers, cute.runtime.make_fake_stream(), options=options)
 
@@ -103,7 +103,7 @@ def _run(context: Context) -> None:
             mainloop.produce(context)
             cute.arch.griddepcontrol_launch_dependents()
         if context.program.skips == "rows":
-            with dsl.when(context.warp > 0):
+            with dsl.when((context.warp > 0) & (context.arguments.leg == 0)):
                 dead.fill(context)
 
     def consumer() -> None:

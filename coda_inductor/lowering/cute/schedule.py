@@ -17,6 +17,9 @@ from coda_inductor.lowering.cute.tiling import Placement
 class Arguments(NamedTuple):
     """A launch's sizes and addresses. The buffers are the operands, and then the outputs."""
 
+    leg: Any
+    legs: Any
+    """Which of so many launches this is, each of which takes some of the waves of tiles."""
     rows: Any
     multiprocessors: Any
     group: Any
@@ -32,11 +35,15 @@ class Arguments(NamedTuple):
 
     @staticmethod
     def split(program: Program, sizes: Sequence[Any], buffers: Sequence[Any]) -> Arguments:
-        rows, multiprocessors, group, shares, *rest = sizes
+        rest = sizes[SIZES:]
         depths, widths = rest[: len(program.a)], rest[len(program.a) :]
         own, after = buffers[: 2 * program.buffers], buffers[2 * program.buffers :]
         stacks = {buffer: after[2 * i : 2 * i + 2] for i, buffer in enumerate(program.stacked)}
-        return Arguments(rows, multiprocessors, group, shares, depths, widths, own[0::2], own[1::2], stacks)
+        return Arguments._make((*sizes[:SIZES], depths, widths, own[0::2], own[1::2], stacks))
+
+
+SIZES = Arguments._fields.index("depths")
+"""How many sizes every program has."""
 
 
 class Tile(NamedTuple):
@@ -103,10 +110,14 @@ class Schedule:
         elif self._skips == "depth":
             shares, steps = arguments.shares, self.blocks.live * self._steps
             self.k_tiles = [_at_least_one(steps, ceil_div(steps, shares))]
-        self._first, self.rank = divide(cute.arch.block_idx()[0], placement.cluster)
+        own, self.rank = divide(cute.arch.block_idx()[0], placement.cluster)
         self._clusters = divide(cute.arch.grid_dim()[0], placement.cluster)[0]
         self._down, self._across = clusters(placement, rows, self._widths)
-        self.turns = ceil_div(self._down * self._across * shares - self._first, self._clusters)
+        total = self._down * self._across * shares
+        each = ceil_div(total, self._clusters * arguments.legs) * self._clusters
+        begin = dsl.smallest(arguments.leg * each, total)
+        self._first = begin + own
+        self.turns = ceil_div(dsl.smallest(begin + each, total) - self._first, self._clusters)
 
     def tile(self, turn: Any) -> Tile:
         """Groups of rows sweep along N, every other one backwards, so that B's end is still in the cache."""

@@ -48,7 +48,8 @@ def _kernel(name: str, program: Program, operands: list[Tensor]) -> tuple[Callab
     match name:
         case "out_residual" | "down_residual":
             (residual,), (gain,) = having("tile"), having("column")
-            return returning(0, quack.gemm_rms, a, b, residual, gain, premult_out=torch.empty_like(residual)), 1
+            scaled = max(i for i, output in enumerate(program.outputs) if output.sink == "store")
+            return returning(0, quack.gemm_rms, a, b, residual, gain, premult_out=torch.empty_like(residual)), scaled
         case "swiglu" | "swiglu_prefill":
             b = torch.stack(having("b"), 1).flatten(0, 1).t()
             options = {"activation": "swiglu", "store_preact": name == "swiglu"}

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import assert_same, batch, step, tiny_llama
+import torch.nn.functional as F
+from support import assert_same, batch, dumping, fused_in, step, tiny_llama
 from torch._inductor.utils import run_and_get_code
 
 from coda_inductor.lowering import op
@@ -46,3 +47,18 @@ def test_a_forward_copies_no_rotary_table_and_asserts_nothing_of_its_launches():
     tables = [set(re.findall(r"buf\d+", launches[i])) for i in (0, 4)]
     assert len(launches) == 9 and len(tables[0] & tables[1]) == 2
     assert "coda_after(" not in forward and "'torch.ops.coda.launch.default')" not in forward
+
+
+def test_a_table_that_is_an_input_is_still_saved_as_a_copy(tmp_path):
+    def rotated(x, weight, cos, sin):
+        q = F.linear(x, weight).view(8, 2, 16)
+        return q * cos[:, None] + torch.cat((-q[..., 8:], q[..., :8]), -1) * sin[:, None]
+
+    x, weight = torch.randn(8, 16, requires_grad=True), torch.randn(32, 16, requires_grad=True)
+    tables, upstream = [torch.randn(8, 16), torch.randn(8, 16)], torch.randn(8, 2, 16)
+    expected = torch.autograd.grad(rotated(x, weight, *tables), (x, weight), upstream)
+    found = torch.compile(rotated, **dumping(tmp_path))(x, weight, *tables)
+    for table in tables:
+        table.fill_(7)
+    torch.testing.assert_close(torch.autograd.grad(found, (x, weight), upstream), expected)
+    assert fused_in(tmp_path) == [{"rope": 1}] and all((table == 7).all() for table in tables)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, batch, dumping, fused_in, step, tiny_llama
+from support import Traced, assert_same, batch, dumping, fused_in, step, tiny_llama
 from torch._inductor.utils import run_and_get_code
 
 from coda_inductor.lowering import op
@@ -62,3 +62,15 @@ def test_a_table_that_is_an_input_is_still_saved_as_a_copy(tmp_path):
         table.fill_(7)
     torch.testing.assert_close(torch.autograd.grad(found, (x, weight), upstream), expected)
     assert fused_in(tmp_path) == [{"rope": 1}] and all((table == 7).all() for table in tables)
+
+
+@pytest.mark.parametrize(("vocabulary", "passes"), [(20000, 1), (20003, 2)])
+def test_a_few_rows_take_a_large_vocabulary_whole_but_for_its_odd_columns(vocabulary, passes, monkeypatch):
+    monkeypatch.undo()
+    model, backend = tiny_llama(num_hidden_layers=1, vocab_size=vocabulary), Traced()
+    inputs = batch(model, 2, 8)
+    inputs["labels"][0, 1] = vocabulary - 1
+    assert_same(step(model, call=torch.compile(model, backend=backend), **inputs), step(model, **inputs), 2e-5)
+    (head,) = (record for record in backend.results[0].regions[""] if record.region == "LossHead")
+    slopes = [x for x in head.backward if any(each.name == "exp" for each in x.program.parts[0].ops)]
+    assert len(slopes) == passes

@@ -212,6 +212,11 @@ class Program(NamedTuple):
         return next(i for i, operand in enumerate(self.operands) if operand.role in ("a", "tile", "row"))
 
     @property
+    def columns(self) -> int:
+        """N, over all parts and accumulators."""
+        return sum(part.width * len(part.b) for part in self.parts)
+
+    @property
     def heights(self) -> dict[int, int]:
         """N, for each B operand."""
         return {b: part.width for part in self.parts for terms in part.b for b in terms}

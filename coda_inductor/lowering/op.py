@@ -132,12 +132,11 @@ def _kernel(program: str, plan: str) -> Kernel:
 def _flops(operands: Sequence[Tensor], text: str) -> int:
     """Skipped blocks are left out, unless the tensors are fake."""
     program = _program(text)
-    columns = sum(part.width * len(part.b) for part in program.parts)
     shapes = [list(operands[a].shape) for a in program.a]
     for shape in shapes if program.skips and private.has_data(operands[-1]) else ():
         axis = int(program.skips == "depth")
         shape[axis] = len(blocks.positions(operands[-1], shape[axis]))
-    return 2 * columns * sum(rows * depth for rows, depth in shapes)
+    return 2 * program.columns * sum(rows * depth for rows, depth in shapes)
 
 
 @define(

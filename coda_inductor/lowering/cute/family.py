@@ -52,7 +52,7 @@ def launcher(program: Program, plan: Plan) -> Launcher:
     compiled = cache.load(cache.placement_of(program, tiling))
     device = torch.cuda.current_device()
     depths, extents = [program.operands[a].width for a in program.a], [part.width for part in program.parts]
-    any_depth, columns = program.skips == "depth", sum(part.width * len(part.b) for part in program.parts)
+    any_depth, columns = program.skips == "depth", program.columns
     sizes = (torch.cuda.get_device_properties(device).multi_processor_count, tiling.group, program.shares)
     # For each operand: the axis whose stride is free (None for a vector), and the strides that make 16 bytes.
     layouts = [

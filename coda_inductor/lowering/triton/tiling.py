@@ -10,9 +10,10 @@ import torch
 from coda_inductor.epilogue.program import BLOCK, ITEMSIZE, Part, Program
 from coda_inductor.findings import Refusal
 from coda_inductor.lowering import codes
-from coda_inductor.lowering.plan import FEW_ROWS, Plan
+from coda_inductor.lowering.plan import ALIGNED_BYTES, FEW_ROWS, Plan
 
-VECTOR_BYTES = 16
+VECTOR_BYTES = ALIGNED_BYTES
+"""A launch is repeated at any addresses that are so aligned, so no kernel may ask for more."""
 
 _KIB = 1024
 _WIDE_CORES = (90, 100, 103, 110)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from support import Traced, assert_same, batch, dumping, fused_in, step, tiny_llama
 from torch._inductor.utils import run_and_get_code
 
+from coda_inductor import torch_private
 from coda_inductor.lowering import op
 from coda_inductor.lowering.choice import family
 from tests.kernels import cases
@@ -35,6 +36,23 @@ def test_only_a_launch_with_known_layouts_and_aligned_addresses_is_repeated(monk
     order = [shifted, a, a.clone(), shifted, wider, wider, a[:4], a[:4], a]
     assert list(map(is_repeated, order)) == [False, False, True, False, False, True, False, True, True]
     assert kernel.launches == len(calls) == len(order)
+
+
+def test_each_leg_is_launched_and_then_repeated_at_new_addresses(monkeypatch):
+    pytest.importorskip("cutlass")
+    program, operands = cases.Case("residual", lambda d: cases.residual(d, 32, 16), 8).build("cpu")
+    cute, calls = family("cute"), []
+    monkeypatch.setattr(cute.cache, "load", lambda placement: lambda *call: calls.append(call))
+    monkeypatch.setattr(cute, "legs", lambda *sizes: {(8, 32, 16): 3}[sizes])
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
+    monkeypatch.setattr(torch_private, "current_raw_stream", lambda _: 0)
+    kernel = op.Kernel(program, cute.plan(program, 8, 90))
+    for given in (operands, [x.clone() for x in operands]):
+        calls.clear()
+        addresses = [x.data_ptr() for x in (*given, *kernel(given))]
+        assert [(sizes[:2], buffers[::2]) for sizes, buffers, _ in calls] == [((leg, 3), addresses) for leg in range(3)]
+    assert [again is not None for _, again in kernel._seen.values()] == [True]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="reads the code for the CPU")

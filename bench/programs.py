@@ -22,6 +22,8 @@ from coda_inductor.reparam.rewrite.apply import Record
 from coda_inductor.transform import transform
 
 BF16 = torch.bfloat16
+_TRACED_BATCH = (4, 2048)
+"""With few tokens the head's backward is one chunk, and has no GEMM with an epilogue."""
 
 
 class Shape(NamedTuple):
@@ -72,7 +74,8 @@ def _launches(sizes: Shape, training: bool) -> dict[str, tuple[list[Program], li
         return _stop
 
     with private.without_data(), contextlib.suppress(_Traced), torch.set_grad_enabled(training):
-        model, ids = transformers.AutoModelForCausalLM.from_config(config, dtype=BF16), torch.zeros(2, 64).long()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=BF16)
+        ids = torch.zeros(_TRACED_BATCH).long()
         torch.compile(model, backend=backend, dynamic=False, fullgraph=True)(input_ids=ids, labels=ids, use_cache=False)
     torch.compiler.reset()
     return {x.region: (_fused(x.forward), _fused(x.backward)) for x in records}

@@ -74,6 +74,11 @@ def test_pytorchs_call(extra):
     assert (FLASH4 in ran_as_exactly_as_eager(attention, on_gpu(), kinds)) == extra
 
 
+@pytest.mark.hopper
+def test_the_widest_heads_run_on_cudnn(extra):
+    assert ran_as_exactly_as_eager(SPELLINGS["added"], on_gpu(256), ["causal"]) == {"cudnn"}
+
+
 @pytest.mark.parametrize("size", [64, 256])
 def test_a_soft_cap(extra, size):
     kinds = KINDS if size == 64 else ["causal", "right-padded-heavily"]

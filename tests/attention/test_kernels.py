@@ -61,6 +61,16 @@ def test_flash4_takes_only_what_it_is_faster_at(monkeypatch, batch, length, scor
     assert flash4.gains(sizes, form) == gains
 
 
+@pytest.mark.parametrize(
+    ("length", "against_cudnn", "gains"), [(4096, True, False), (4096, False, True), (4160, True, True)]
+)
+def test_flash4_takes_the_widest_heads_only_where_cudnn_does_not(monkeypatch, length, against_cudnn, gains):
+    monkeypatch.setattr(flash4, "runs_on", lambda device: True)
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
+    sizes = flash4.Sizes(CPU, (4, 8, length, 256), (4, 4, length, 256), 2 * length**2, against_cudnn)
+    assert flash4.gains(sizes, Form(1.0, trains=True)) == gains
+
+
 @pytest.mark.parametrize("kind", ["causal", "window-right-padded", "bidirectional-packed", "holes-and-keyless-queries"])
 def test_flex_attention_skips_only_hidden_blocks(kind):
     n = 600

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from coda_inductor.attention.form import Form
+from coda_inductor.attention.kernels.cuda import cudnn_gives_nan
 from coda_inductor.attention.kernels.problem import Kernel, Problem, Result, flat, swapped
 
 # Measured by `bench/attention.py`. A call takes the host 0.1 ms longer than one of PyTorch's, which so many
@@ -21,7 +22,8 @@ _SHORTEST_SEGMENTS = 64
 """The fewest keys that the average query sees. Below it, the kernel's large tiles are mostly empty."""
 _SHORTEST_ROWS = {True: 1024, False: 4096}
 """The fewest keys at which it beats cuDNN, with and without a backward."""
-_CUDNN_WIDEST = 192
+_WIDEST = 192
+"""The largest head size at which it beats cuDNN."""
 
 
 @functools.cache
@@ -62,8 +64,8 @@ def gains(sizes: Sizes, form: Form) -> bool:
     if form.cap:
         return True
     products = sizes.scores * heads * (size + value_size)
-    if sizes.against_cudnn and size <= _CUDNN_WIDEST:
-        return products >= _WORTH_WHOLE and keys >= _SHORTEST_ROWS[form.trains]
+    if sizes.against_cudnn and not (form.trains and cudnn_gives_nan(queries, keys)):
+        return size <= _WIDEST and products >= _WORTH_WHOLE and keys >= _SHORTEST_ROWS[form.trains]
     return products >= _WORTH_SEGMENTS and sizes.scores >= _SHORTEST_SEGMENTS * batch * queries
 
 

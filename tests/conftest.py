@@ -49,9 +49,13 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_state():
+    """PyTorch resets only what `torch.compile` was given since the last reset, which may not be the backend."""
+    from coda_inductor.backend import backend
+
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+    backend.reset()
 
 
 @pytest.fixture(autouse=True)

@@ -270,9 +270,6 @@ def test_model_types(family, code):
 
 @pytest.mark.parametrize("padding", ["exact", "skip"])
 def test_much_padding_is_mentioned_once_while_the_option_is_off(padding, caplog):
-    from coda_inductor.backend import backend
-
-    backend.reset()
     compiled = torch.compile(tiny_llama(num_hidden_layers=1), backend=Rewritten(padding=padding))
     with caplog.at_level(logging.WARNING):
         for lengths in ((200, 190), (200, 40), (200, 20)):

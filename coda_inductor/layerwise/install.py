@@ -44,7 +44,7 @@ def compile(
 
     def compiled(name: str, whole: bool, stack: Stack | None = None, **own: str) -> Callable[..., Any]:
         given = settings | {f"coda.{name}": value for name, value in own.items()}
-        chosen = functools.partial(backend, mode=mode, options=given, uniform=stack and stack.is_uniform)
+        chosen = _Configured(backend, mode=mode, options=given, uniform=stack and stack.is_uniform)
         return torch.compile(_entry(name), backend=chosen, dynamic=dynamic, fullgraph=whole)
 
     for stack in found.stacks:
@@ -61,6 +61,13 @@ def compile(
     for body in found.bodies:
         _install(body, _run_body, breaks_the_head=True)
     return model
+
+
+class _Configured(functools.partial[Any]):
+    """The backend with one part's settings. ``torch.compiler.reset()`` looks for `reset` on it."""
+
+    def reset(self) -> None:
+        backend.reset()
 
 
 def _plain(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -236,6 +236,13 @@ def test_layers_compiled_by_hand_with_a_cache_get_a_warning(coda, caplog):
     assert sum("use_cache=False" in record.getMessage() for record in caplog.records) == 1
 
 
+def test_a_reset_lets_a_warning_come_again(quickly, caplog):
+    for _ in range(2):
+        quickly(nn.Sequential(Block(), Block()))(torch.randn(3, 5, 16))
+        torch.compiler.reset()
+    assert len(quickly.fused) == 2 and caplog.text.count("not for speed") == 2
+
+
 def test_a_warning_of_transformers_breaks_no_graph_and_dynamo_logs_no_error(coda, caplog):
     from transformers.utils.logging import get_logger
 

@@ -152,7 +152,7 @@ MODELS: dict[str, dict[str, Any]] = {
 _LORA_RANK, _QLORA_DROPOUT = 16, 0.05
 _DOCUMENTS_PER_ROW = 8
 _SKEW = 10
-"""With scores that are this much wider, 12 of 128 experts take about 4 of a token's 8 places."""
+"""With scores that are this much wider, 12 of 128 experts take about 5 of a token's 8 places."""
 _CHAT_SHARES, _PROMPT_SHARE = (1, 0.73, 0.54, 0.44, 0.34, 0.29, 0.22, 0.15), 0.4
 """The real tokens of each row, and those of them that have no label."""
 
@@ -176,7 +176,7 @@ class Workload:
     attention: Literal["sdpa", "eager"] = "sdpa"
     """Only ``eager`` has sinks and soft caps."""
     skewed: bool = False
-    """A tenth of the experts get about half of the tokens."""
+    """A tenth of the experts get over half of the rows."""
 
     @property
     def is_causal(self) -> bool:

@@ -34,7 +34,6 @@ class Backend:
 
     def __init__(self) -> None:
         self._log = Log()
-        self._used_cuda_graphs = False
 
     def __call__(
         self,
@@ -52,7 +51,6 @@ class Backend:
             private.use_the_workers_assembler()
         settings = private.inductor_settings(mode, others)
         cudagraphs = private.uses_cuda_graphs(module, settings)
-        self._used_cuda_graphs |= cudagraphs
         search = bool(private.inductor_setting("max_autotune", settings))
         saved_alone = private.is_precompiling()
 
@@ -86,9 +84,6 @@ class Backend:
         """Called by ``torch.compiler.reset()``."""
         self._log = Log()
         live.advised.clear()
-        if self._used_cuda_graphs:
-            private.reset_cuda_graphs()
-            self._used_cuda_graphs = False
 
 
 def _settings_for(transformed: Transformed, options: Options, settings: dict[str, Any], alone: bool) -> dict[str, Any]:

@@ -329,12 +329,6 @@ def serialisable(compiled: Any) -> Any:
     return BundledAOTAutogradSerializableCallable(compiled) if asked else compiled
 
 
-def reset_cuda_graphs() -> None:
-    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-    reset_cudagraph_trees()
-
-
 def with_graph_pass(existing: Any, function: Callable[[torch.fx.Graph], None], identity: str) -> Any:
     """A value for one of Inductor's custom-pass settings, which runs the `existing` one and then `function`."""
     from torch._inductor.custom_graph_pass import CustomGraphPass

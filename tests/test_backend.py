@@ -88,14 +88,6 @@ def test_modes_and_options_reach_inductor(settings):
         torch.compile(activation, backend="coda", options={"no_such_option": 1})(*operands())
 
 
-def test_reset_resets_cuda_graphs(settings, monkeypatch):
-    resets = []
-    monkeypatch.setattr(torch_private, "reset_cuda_graphs", lambda: resets.append(1))
-    torch.compile(activation, backend="coda", mode="reduce-overhead")(*operands())
-    torch.compiler.reset()
-    assert resets == [1]
-
-
 def test_a_forced_family_that_cannot_run_is_an_error():
     with pytest.raises(BackendCompilerFailed, match=r"KernelUnavailable: coda.kernels='cute' cannot run.*Hopper"):
         torch.compile(activation, backend="coda", options={"coda.kernels": "cute"})(*operands())

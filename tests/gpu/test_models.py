@@ -11,6 +11,7 @@ import pytest
 import torch
 from support import batch, error_ratios, step, tiny_llama
 from torch._dynamo.utils import counters
+from torch._inductor.cudagraph_trees import get_manager
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from coda_inductor.lowering import op
@@ -179,6 +180,9 @@ def test_reduce_overhead_replays_with_new_batches_and_weights():
     if not REHEARSAL:
         assert counters["inductor"]["cudagraph_skips"] == skips
         assert launches[-2:] == [{}, {}]  # A replay runs no Python.
+        assert get_manager(0, create_if_none_exists=False)
+        torch.compiler.reset()
+        assert not get_manager(0, create_if_none_exists=False)
 
 
 def bytes_held():

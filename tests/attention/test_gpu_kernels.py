@@ -9,7 +9,9 @@ from mask_cases import BATCH, MASKS, Rewriter, attention, operands
 from spelled_cases import SPELLINGS, WITH_A_LEARNED_BIAS, WITH_SINKS, additive, around, differentiated
 from support import dumping
 
-from coda_inductor.attention.kernels import choice, flash4
+from coda_inductor.attention.form import Form
+from coda_inductor.attention.kernels import blockwise, choice, cuda, dense, flash4, flex
+from coda_inductor.attention.kernels.problem import Problem
 from coda_inductor.attention.structure import recover, spans
 
 pytestmark = pytest.mark.gpu
@@ -109,6 +111,28 @@ def test_flex_attention_at_changing_lengths(monkeypatch):
     for name in ("capped", "alibi"):
         for n in (300, 512, 70):
             assert ran_as_exactly_as_eager(SPELLINGS[name], on_gpu(n=n), ["left-padded"], n=n) == {FLEX}
+
+
+@pytest.mark.parametrize("kind", ["learned", "holes", "expanded"])
+def test_flex_attention_pads_queries_and_keys_apart(kind):
+    """A learned bias has its heads last in memory, as T5's. The second problem makes the lengths symbolic."""
+    for queries, keys in ((70, 300), (300, 129), (256, 384)):
+        q, k, v, grad = (parameter(2, n, 4, 64).detach() for n in (queries, keys, keys, queries))
+        bias = parameter(1, 1 if kind == "expanded" else queries, keys, 4).detach().permute(0, 3, 1, 2)
+        mask = dense.band(queries, keys, False, 0, q.device)._replace(biases=[bias.expand(-1, -1, queries, -1)])
+        if kind == "holes":
+            bits = torch.randint(256, (2, queries, dense.row_bytes(keys)), dtype=torch.uint8, device="cuda")
+            mask = mask._replace(bits=bits)
+        form = Form(0.125, trains=True, learned=() if kind == "expanded" else (0,))
+        problem = Problem(q, k, v, form, q.new_zeros(2, dtype=torch.int64), queries * keys, dense=mask)
+        wide = mask._replace(biases=[mask.biases[0].double()])
+        exact = problem._replace(q=q.double(), k=k.double(), v=v.double(), dense=wide)
+        results = []
+        for kernel, own in ((flex.KERNEL, problem), (cuda.EFFICIENT, problem), (blockwise.KERNEL, exact)):
+            out, lse = kernel.forward(own)
+            results.append([out, *kernel.backward(own, grad.to(out.dtype), out, lse)])
+        for i, (ours, theirs, truth) in enumerate(zip(*results, strict=True)):
+            assert (ours - truth).norm() <= 1.25 * (theirs - truth).norm(), (queries, keys, i)
 
 
 @pytest.mark.parametrize("long", [False, True])

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from coda_inductor.attention.form import Form
 from coda_inductor.attention.kernels import choice, cpu, dense, flash4, flex
+from coda_inductor.attention.kernels.problem import Problem
 from coda_inductor.attention.structure import spans
 
 CPU = torch.device("cpu")
@@ -78,13 +79,34 @@ def test_flex_attention_skips_only_hidden_blocks(kind):
     if "holes" in kind:
         dense.pack(mask, bits := torch.empty(3 * n * dense.row_bytes(n), dtype=torch.uint8))
     blocks = flex.block_mask(spans(mask)[:2], None if bits is None else bits.view(3, n, -1), n, n)
+    mask = torch.nn.functional.pad(mask, (0, 40, 0, 40))
     places = torch.meshgrid(*map(torch.arange, mask.shape), indexing="ij")
     assert torch.equal(blocks.mask_mod(places[0], 0, *places[1:]), mask)
-    tiles = torch.nn.functional.pad(mask, (0, 40, 0, 40)).unflatten(2, (5, 128)).unflatten(1, (5, 128))
+    tiles = mask.unflatten(2, (5, 128)).unflatten(1, (5, 128))
     assert torch.equal(blocks.to_dense()[:, 0].bool(), tiles.any(4).any(2))
     assert torch.equal(blocks.full_kv_num_blocks[:, 0], tiles.all(4).all(2).sum(2).int() * (bits is None))
     assert torch.equal(blocks.q_num_blocks + blocks.full_q_num_blocks, tiles.any(4).any(2).sum(1).int()[:, None])
     assert blocks.kv_indices.stride() == blocks.q_indices.stride() == (25, 25, 5, 1)
+
+
+@pytest.mark.parametrize(("queries", "keys", "padded"), [(1, 130, (128, 256)), (200, 128, (256, 128))])
+def test_flex_attention_gets_whole_blocks(queries, keys, padded, monkeypatch):
+    """It is told to check no bounds. A bias is not copied along the axes that it is expanded to."""
+    seen = []
+
+    def kernel(q, k, v, mask, biases, *_):
+        mask.mask_mod(1, 0, padded[0] - 1, padded[1] - 1)
+        seen.extend([(q.shape[1], k.shape[1]), mask.seq_lengths, v.shape[1], *(bias.shape for bias in biases)])
+        return q, q.new_zeros(4, 2, q.shape[1])
+
+    monkeypatch.setattr(flex, "_compiled", lambda: kernel)
+    q, k = torch.randn(2, queries, 4, 16), torch.randn(2, keys, 4, 16)
+    bits = torch.zeros(1, queries, dense.row_bytes(keys), dtype=torch.uint8)
+    biases = [torch.randn(1, 4, 1, keys).expand(2, 4, queries, keys), torch.randn(1, 1, queries, keys)]
+    mask = dense.band(queries, keys, False, 0, CPU)._replace(bits=bits, biases=biases)
+    out, lse = flex.KERNEL.forward(Problem(q, k, k, Form(1.0), torch.zeros(2), 0, dense=mask))
+    assert seen == [padded, padded, padded[1], (4, padded[1]), padded if queries > 1 else padded[1:]]
+    assert torch.equal(out, q) and lse.shape == (4, 2, queries)
 
 
 @pytest.mark.parametrize("name", sweep(["capped", "alibi"], quick=["capped"]))

@@ -19,7 +19,7 @@ _STRUCTURED = (cpu.KERNEL, flash4.KERNEL, cuda.CUDNN, cuda.CUDNN_SEGMENTS, cuda.
 _SHORT = (cpu.KERNEL, cuda.CUDNN, cuda.EFFICIENT, flex.KERNEL, blockwise.KERNEL)
 _LONG = (flex.KERNEL, *_SHORT)
 _LARGEST_MASK = 2**29
-"""The most scores whose biases are written out. FlexAttention writes none, but takes several times as long."""
+"""The most scores whose biases are written out. FlexAttention writes none, but costs the host some milliseconds."""
 
 log = logging.getLogger(__name__)
 

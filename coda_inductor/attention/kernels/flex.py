@@ -2,6 +2,9 @@
 
 It is compiled at its first use, since only then is a mask's route known. It has no public backward that takes a
 log-sum-exp, so the backward runs the forward again.
+
+Unless it knows that the lengths are whole blocks, its kernels wrap every index and load a bias one number at a time. So
+the operands are padded, and it is told so.
 """
 
 import functools
@@ -18,8 +21,10 @@ from coda_inductor.attention.kernels.problem import Kernel, Problem, Result, fro
 
 _BLOCK = 128
 _NARROWEST = 16
-_OPTIONS: Any = {"BACKEND": "TRITON"}
+_OPTIONS: Any = {"BACKEND": "TRITON", "IS_DIVISIBLE": True}
 """The kernel for decoding, which few queries would get, does not compile at every length."""
+_NARROWER_TILE = _OPTIONS | {"fwd_BLOCK_N": 64}
+"""For heads of 64. Hopper's own tile is twice as wide, and with ALiBi its forward takes over 40 times as long."""
 
 
 def _takes(problem: Problem) -> bool:
@@ -30,10 +35,11 @@ def _takes(problem: Problem) -> bool:
 
 
 def block_mask(spans: Tensor, bits: Tensor | None, queries: int, keys: int) -> BlockMask:
-    """`spans` and `bits` have every sequence and query."""
-    first, last = (
-        F.pad(side, (0, -queries % _BLOCK), value=none) for side, none in zip(spans, (keys, -1), strict=True)
-    )
+    """For the padded lengths. `spans` and `bits` have every sequence and real query."""
+    more_queries, more_keys = -queries % _BLOCK, -keys % _BLOCK
+    first, last = (F.pad(side, (0, more_queries), value=none) for side, none in zip(spans, (keys, -1), strict=True))
+    if bits is not None and (more_queries or more_keys):
+        bits = F.pad(bits, (0, more_keys // 8, 0, more_queries))
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         inside = (first[batch, query] <= key) & (key <= last[batch, query])
@@ -45,7 +51,8 @@ def block_mask(spans: Tensor, bits: Tensor | None, queries: int, keys: int) -> B
     whole = (lows.max <= start) & (highs.min >= start + _BLOCK - 1) & (bits is None)
     edge = some & ~whole
     lists: Any = [x for blocks in (edge, whole, edge.mT, whole.mT) for x in _listed(blocks)]
-    return BlockMask((queries, keys), *lists, (_BLOCK, _BLOCK), sees)  # type: ignore[call-arg]
+    lengths = queries + more_queries, keys + more_keys
+    return BlockMask(lengths, *lists, (_BLOCK, _BLOCK), sees)  # type: ignore[call-arg]
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,10 +62,20 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return counts.view(len(counts), 1, -1), places.view(len(places), 1, *places.shape[1:])
 
 
+def _unexpanded(bias: Tensor) -> Tensor:
+    return bias[tuple(slice(None if stride else 1) for stride in bias.stride()[:3])]
+
+
+def _padded(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    more = [-size % _BLOCK if axis in axes else 0 for axis, size in enumerate(x.shape)]
+    x = F.pad(x, [side for own in reversed(more) for side in (0, own)]) if any(more) else x
+    return x.contiguous()
+
+
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, biases: Sequence[Tensor], varying: Any, form: tuple[float, float]
 ) -> Any:
-    """Each bias has only its `varying` axes, and the keys'."""
+    """The operands are padded. Each bias has only its `varying` axes, and the keys'."""
     scale, cap = form
 
     def modified(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -67,9 +84,9 @@ def attend(
             score = score + bias[(*((batch, head, query)[axis] for axis in axes), key)]
         return score
 
-    qh, kh, vh = heads_first(q, k, v)
+    (qh, kh, vh), options = heads_first(q, k, v), _NARROWER_TILE if q.shape[3] == 64 else _OPTIONS
     found: Any = flex_attention(
-        qh, kh, vh, modified, mask, scale, enable_gqa=True, return_aux=AuxRequest(lse=True), kernel_options=_OPTIONS
+        qh, kh, vh, modified, mask, scale, enable_gqa=True, return_aux=AuxRequest(lse=True), kernel_options=options
     )
     return from_heads_first(found[0], found[1].lse)
 
@@ -85,10 +102,13 @@ def _run(problem: Problem, operands: Sequence[Tensor]) -> Result:
     (q, k, v, *biases), (spans, bits, *_), form = operands, problem.dense, problem.form
     grid = q.shape[:2]
     mask = block_mask(spans.expand(2, *grid), None if bits is None else bits.expand(*grid, -1), grid[1], k.shape[1])
+    biases = [bias if bias.requires_grad else _unexpanded(bias) for bias in biases]
     varying = [tuple(axis for axis in range(3) if bias.shape[axis] > 1) for bias in biases]
-    biases = [bias.squeeze((0, 1, 2)) for bias in biases]
+    biases = [_padded(bias, (2, 3) if bias.shape[2] > 1 else (3,)).squeeze((0, 1, 2)) for bias in biases]
+    q, k, v = (_padded(x, (1,)) for x in (q, k, v))
     with private.compiling_many_variants():
-        return _compiled()(q, k, v, mask, biases, varying, (form.scale, form.cap))
+        out, lse = _compiled()(q, k, v, mask, biases, varying, (form.scale, form.cap))
+    return out[:, : grid[1]].contiguous(), lse[..., : grid[1]].contiguous()
 
 
 def _operands(problem: Problem) -> list[Tensor]:

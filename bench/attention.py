@@ -71,7 +71,7 @@ def _milliseconds(call: Callable[[], object]) -> tuple[float, float]:
     """On the GPU, which is kept from waiting for the host, and on the host."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
-    torch.cuda._sleep(2 * 10**7)
+    torch.cuda._sleep(2 * 10**8)
     start.record()
     began = time.perf_counter()
     for _ in range(_CALLS):
